@@ -1,0 +1,1 @@
+"""The one model format: a MONAI bundle whose metadata holds all that prediction needs."""

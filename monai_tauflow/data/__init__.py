@@ -1,0 +1,1 @@
+"""Reading, converting and preparing images. Nothing here imports torch or MONAI."""

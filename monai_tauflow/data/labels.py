@@ -1,0 +1,66 @@
+"""What the values of a mask mean, in the terms of nnU-Net's `dataset.json`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from monai_tauflow.errors import UserError
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Classes or overlapping regions, and perhaps a value to ignore.
+
+    Args:
+        names: each name's value, or its values if it is a region. `background` is 0; `ignore` is optional.
+        regions_class_order: with regions, the value that each one paints into a mask, later ones on top.
+    """
+
+    names: dict[str, int | list[int]]
+    regions_class_order: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.names.get("background") != 0 or not self.foreground:
+            raise UserError('The labels need "background": 0 and at least one other class.')
+        if self.values != list(range(len(self.values))) or self.ignore not in (None, len(self.values)):
+            raise UserError(f'The labels {self.names} must count up from 0 without a gap, with "ignore" last.')
+        if self.has_regions and len(self.regions_class_order or ()) != len(self.foreground):
+            raise UserError('Labels with regions need a "regions_class_order" with one value for each region.')
+
+    @property
+    def foreground(self) -> dict[str, list[int]]:
+        """The values of each class or region that is scored."""
+        return {
+            name: np.atleast_1d(value).tolist()
+            for name, value in self.names.items()
+            if name not in ("background", "ignore")
+        }
+
+    @property
+    def values(self) -> list[int]:
+        """Every value that a mask may hold, but for the ignored one."""
+        return sorted({0}.union(*self.foreground.values()))
+
+    @property
+    def ignore(self) -> int | None:
+        value = self.names.get("ignore")
+        return value if isinstance(value, int) else None
+
+    @property
+    def has_regions(self) -> bool:
+        return any(len(values) > 1 for values in self.foreground.values())
+
+    @property
+    def heads(self) -> int:
+        """How many channels the network puts out: one a region, or one a class with the background."""
+        return len(self.foreground) if self.has_regions else len(self.values)
+
+    def decode(self, logits: np.ndarray) -> np.ndarray:
+        """Turns logits of shape (heads, *spatial) into a mask."""
+        dtype = np.min_scalar_type(len(self.values))
+        if not self.has_regions:
+            return logits.argmax(0).astype(dtype)
+        mask = np.zeros(logits.shape[1:], dtype)
+        for region, value in zip(logits, self.regions_class_order or (), strict=True):
+            mask[region > 0] = value
+        return mask

@@ -1,0 +1,1 @@
+"""Lets nnU-Net find our classes by name."""

@@ -1,0 +1,18 @@
+import pytest
+from hypothesis import settings
+
+from monai_tauflow.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def tauflow(capsys):
+    """Runs the command in this process, and returns its exit status, output and error output."""
+
+    def run(*words):
+        status = main([str(word) for word in words])
+        return status, *capsys.readouterr()
+
+    return run
