@@ -1,0 +1,23 @@
+"""Tau-Attention (section 3.3.2)."""
+
+import torch
+from torch import Tensor, nn
+
+from monai_tauflow.networks.grouping import masked_mean
+
+
+class TauAttention(nn.Module):
+    """Eq. 7: a weight from 0 to 1 for each group. Pooling comes before the 1×1 projections, with which it commutes."""
+
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        self.query = nn.Linear(channels, width)
+        self.key = nn.Linear(channels, width)
+        self.score = nn.Linear(width + 2, 1)
+
+    def forward(self, x: Tensor, masks: Tensor, tau: Tensor) -> Tensor:
+        """Takes masks of shape (batch, groups, pixels), and returns (batch, groups)."""
+        pooled = masks @ x.flatten(2).transpose(1, 2) / masks.shape[2]
+        area = masks.mean(2, keepdim=True)
+        mean_tau = masked_mean(tau.flatten(2).mean(1, keepdim=True), masks)[:, :, None]
+        return torch.sigmoid(self.score(torch.cat([self.query(pooled) * self.key(pooled), area, mean_tau], 2)))[:, :, 0]

@@ -1,0 +1,108 @@
+"""The encoder, decoder and head that our networks share."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from monai_tauflow.networks.blocks import ConvNorm, Residual, conv
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """The sizes of a U-shaped network. Each level after the first halves the resolution.
+
+    Args:
+        widths: channels at each level, finest first.
+        depths: residual blocks at each level of the encoder.
+        dense_levels: how many of the finest levels use dense convolutions; the others use depthwise ones.
+        stem_stride: 2 computes nothing at full resolution.
+        concatenate: whether skips are concatenated rather than added.
+    """
+
+    widths: tuple[int, ...]
+    depths: tuple[int, ...]
+    dense_levels: int
+    stem_stride: int
+    concatenate: bool
+
+    @property
+    def stride(self) -> int:
+        """That of the coarsest level."""
+        return self.stem_stride * 2 ** (len(self.widths) - 1)
+
+
+FAST_BACKBONES = {
+    2: Backbone((16, 32, 48, 64, 96), (1, 1, 1, 1, 1), dense_levels=3, stem_stride=2, concatenate=False),
+    3: Backbone((16, 32, 48, 64), (1, 1, 1, 1), dense_levels=3, stem_stride=2, concatenate=False),
+}
+
+
+class Encoder(nn.Module):
+    """An image of any size to one feature map a level, after padding its far sides to a multiple of the stride."""
+
+    def __init__(self, dims: int, in_channels: int, sizes: Backbone) -> None:
+        super().__init__()
+        self.stride = sizes.stride
+        self.levels = nn.ModuleList(
+            nn.Sequential(
+                ConvNorm(dims, inputs, width, 3, stride=2 if level else sizes.stem_stride),
+                *(Residual(dims, width, dense=level < sizes.dense_levels) for _ in range(depth)),
+            )
+            for level, (inputs, width, depth) in enumerate(
+                zip((in_channels, *sizes.widths), sizes.widths, sizes.depths, strict=False)
+            )
+        )
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        padding: list[int] = []
+        for length in image.shape[2:]:
+            padding = [0, (length + self.stride - 1) // self.stride * self.stride - length, *padding]
+        x = functional.pad(image, padding)
+        features = []
+        for level in self.levels:
+            x = level(x)
+            features.append(x)
+        return features
+
+
+class Up(nn.Module):
+    """One level of the decoder: doubles the coarser map's resolution and joins it with the skip."""
+
+    def __init__(self, dims: int, sizes: Backbone, level: int) -> None:
+        super().__init__()
+        width = sizes.widths[level]
+        self.concatenate = sizes.concatenate
+        self.reduce = ConvNorm(dims, sizes.widths[level + 1], width, linear=True)
+        self.fuse: nn.Module
+        if sizes.concatenate:
+            self.fuse = nn.Sequential(ConvNorm(dims, 2 * width, width, 3), ConvNorm(dims, width, width, 3))
+        elif level < sizes.dense_levels:
+            self.fuse = ConvNorm(dims, width, width, 3)
+        else:
+            self.fuse = Residual(dims, width, dense=False)
+
+    def forward(self, coarse: Tensor, skip: Tensor) -> Tensor:
+        x = functional.interpolate(self.reduce(coarse), scale_factor=2.0, mode="nearest")
+        return self.fuse(torch.cat([x, skip], 1) if self.concatenate else x + skip)
+
+
+class Head(nn.Module):
+    """Features to logits on the image's grid, by a pixel shuffle if the features have half its resolution."""
+
+    def __init__(self, dims: int, sizes: Backbone, out_channels: int) -> None:
+        super().__init__()
+        self.stride = sizes.stem_stride
+        self.out_channels = out_channels
+        # nnU-Net's -pretrained_weights skips keys with ".seg_layers.", so whatever depends on the classes has it.
+        self.seg_layers = conv(dims, sizes.widths[0], out_channels * self.stride**dims)
+
+    def forward(self, features: Tensor, image: Tensor) -> Tensor:
+        x, s = self.seg_layers(features), self.stride
+        if x.ndim == 4:
+            return functional.pixel_shuffle(x, s)[:, :, : image.shape[2], : image.shape[3]]
+        batch, _, depth, height, width = x.shape
+        x = x.reshape(batch, self.out_channels, s, s, s, depth, height, width).permute(0, 1, 5, 2, 6, 3, 7, 4)
+        x = x.reshape(batch, self.out_channels, depth * s, height * s, width * s)
+        return x[:, :, : image.shape[2], : image.shape[3], : image.shape[4]]

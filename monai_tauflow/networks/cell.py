@@ -1,0 +1,43 @@
+"""The ConvLTC cell (section 3.3.3)."""
+
+import torch
+from torch import Tensor, nn
+
+from monai_tauflow.networks.blocks import conv
+from monai_tauflow.networks.grouping import time_constant
+
+
+class ConvLTCCell(nn.Module):
+    """Eq. 8: each group's state relaxes towards tanh(Ws s + Wu u), at a rate that the group's input sets.
+
+    A group's input u is the shared input times one weight a pixel, so each 1×1 convolution of it is computed once and
+    then scaled. States have the shape (batch, groups, hidden, pixels).
+
+    Args:
+        solver: `implicit` is stable for every τ; `euler`, the published step, diverges where τ < dt / 2.
+    """
+
+    def __init__(self, dims: int, channels: int, hidden: int, dt: float, solver: str) -> None:
+        super().__init__()
+        self.hidden, self.dt, self.implicit = hidden, dt, solver == "implicit"
+        self.tau = conv(dims, channels, hidden, bias=False)
+        self.tau_bias = nn.Parameter(torch.zeros(hidden, 1))
+        self.drive = conv(dims, channels, hidden, bias=False)
+        self.recurrent = nn.Sequential(
+            conv(dims, hidden, hidden, 3, groups=hidden, bias=False), conv(dims, hidden, hidden)
+        )
+
+    def forward(self, x: Tensor, weights: list[Tensor], initial: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Takes a step for each of `weights`, (batch, groups, pixels), and returns the states and τ of every step."""
+        raw_tau, drive = self.tau(x).flatten(2)[:, None], self.drive(x).flatten(2)[:, None]
+        state = initial.to(drive.dtype)[:, None, :, None].expand_as(drive)  # the groups share it until the first step
+        states, taus = [], []
+        for weight in weights:
+            weight = weight.to(drive.dtype)[:, :, None]
+            tau = time_constant(weight * raw_tau + self.tau_bias.to(drive.dtype))
+            recurrent = self.recurrent(state.reshape(-1, self.hidden, *x.shape[2:])).reshape(state.shape)
+            target = torch.tanh(recurrent + weight * drive)
+            state = state + (target - state) / (tau / self.dt + 1 if self.implicit else tau / self.dt)
+            states.append(state)
+            taus.append(tau)
+        return states, taus

@@ -1,0 +1,105 @@
+"""Dynamic grouping (section 3.3.1). Maps are flattened here: masks have the shape (batch, groups, pixels)."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from monai_tauflow.networks.blocks import ConvNorm, conv
+
+TAU_MIN, TAU_MAX, EPSILON = 1e-2, 1e3, 1e-6
+
+
+def time_constant(raw: Tensor) -> Tensor:
+    """Eq. 5."""
+    return (functional.softplus(raw) + EPSILON).clamp(TAU_MIN, TAU_MAX)
+
+
+def masked_mean(values: Tensor, masks: Tensor) -> Tensor:
+    """The mean of `values` under each group's mask, of shape (batch, groups)."""
+    return (masks * values).mean(2) / (masks.mean(2) + EPSILON)
+
+
+class TauField(nn.Module):
+    """Eq. 4 and 5: a time constant for each pixel and hidden channel."""
+
+    def __init__(self, dims: int, channels: int, hidden: int) -> None:
+        super().__init__()
+        self.conv = conv(dims, channels, hidden)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns τ and its value before the softplus."""
+        raw = self.conv(x)
+        return time_constant(raw), raw
+
+    def key_regions(self, raw: Tensor) -> Tensor:
+        """The size of ∇u Στ, squashed to 0..1, of shape (batch, 1, pixels). Softplus's slope is the sigmoid."""
+        gradient = self.conv.weight.flatten(1).t() @ torch.sigmoid(raw).flatten(2)
+        return torch.tanh(gradient.abs().mean(1, keepdim=True))
+
+
+class ComplexityHead(nn.Module):
+    """Scores each image from 0 to 1, by its pooled features and its density of edges."""
+
+    def __init__(self, channels: int, hidden: int = 16) -> None:
+        super().__init__()
+        self.mlp = nn.Sequential(nn.Linear(channels + 1, hidden), nn.Tanh(), nn.Linear(hidden, 1), nn.Sigmoid())
+
+    def forward(self, x: Tensor, image: Tensor) -> Tensor:
+        return self.mlp(torch.cat([x.flatten(2).mean(2), edge_density(image).to(x.dtype)], 1))
+
+
+def edge_density(image: Tensor) -> Tensor:
+    """The mean absolute step between neighbours along each axis, on a grid of every second pixel: (batch, 1)."""
+    coarse = image[(slice(None), slice(None), *[slice(None, None, 2)] * (image.ndim - 2))]
+    total = torch.zeros_like(coarse.flatten(1)[:, :1])
+    for axis in range(2, image.ndim):
+        lines = coarse.transpose(axis, -1)
+        total = total + (lines[..., 1:] - lines[..., :-1]).abs().flatten(1).sum(1, keepdim=True)
+    return total / coarse.flatten(1).shape[1]
+
+
+def group_gates(complexity: Tensor, groups: int) -> Tensor:
+    """How far each group is open: the first wholly, and ⌈complexity × groups⌉ at all, the last of them in part.
+
+    A ramp in place of an integer gives the count a gradient, and keeps rounding errors from switching a whole group.
+    """
+    ramp = (complexity * groups - torch.arange(1, groups, device=complexity.device, dtype=complexity.dtype)).clamp(0, 1)
+    return torch.cat([torch.ones_like(complexity), ramp], 1)
+
+
+class PatternGenerator(nn.Sequential):
+    """The raw masks, from the input and τ side by side."""
+
+    def __init__(self, dims: int, channels: int, hidden: int, groups: int) -> None:
+        super().__init__(ConvNorm(dims, channels + hidden, hidden // 2), conv(dims, hidden // 2, groups, 3))
+
+
+class FastHead(nn.Module):
+    """Rewards each group by how surely its features alone are segmented. Labels train it, but never enter it."""
+
+    def __init__(self, dims: int, channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.seg_layers = conv(dims, channels, out_channels, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """One logit for each class against the rest. A group's logits are these times its mask."""
+        return self.seg_layers(x)
+
+    @staticmethod
+    def reward(logits: Tensor, masks: Tensor) -> Tensor:
+        """The Dice that each group's prediction would expect, were its own probabilities true: (batch, groups)."""
+        probabilities = torch.sigmoid(masks[:, :, None] * logits.flatten(2)[:, None])
+        agreement, mass = (probabilities * probabilities).sum(2), probabilities.sum(2)
+        return (masks * agreement).mean(2) / ((masks * mass).mean(2) + EPSILON)
+
+
+def refine(raw: Tensor, fast_logits: Tensor | None, key: Tensor | None, steps: int, scale: float) -> list[Tensor]:
+    """The masks after each step. Rewarded groups grow at the others' cost, and masks sharpen in key regions."""
+    masks = [raw.softmax(1)]
+    for _ in range(steps):
+        if key is not None:
+            raw = raw * (1 + scale * key)
+        if fast_logits is not None:
+            raw = raw + scale * FastHead.reward(fast_logits, masks[-1])[:, :, None]
+        masks.append(raw.softmax(1))
+    return masks[1:]
