@@ -98,6 +98,10 @@ class Head(nn.Module):
         # nnU-Net's -pretrained_weights skips keys with ".seg_layers.", so whatever depends on the classes has it.
         self.seg_layers = conv(dims, sizes.widths[0], out_channels * self.stride**dims)
 
+    def extent(self, features: Tensor) -> Tensor:
+        """The shape of the padded image, which every coarse map covers."""
+        return torch.tensor(features.shape[2:]) * self.stride
+
     def forward(self, features: Tensor, image: Tensor) -> Tensor:
         x, s = self.seg_layers(features), self.stride
         if x.ndim == 4:

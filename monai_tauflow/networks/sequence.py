@@ -79,7 +79,7 @@ class TauFlowSequence(nn.Module):
 
     def forward(self, features: Tensor, image: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         x = features if self.position is None else self.position(features)
-        maps: dict[str, Tensor] = {}
+        maps = {"grid": torch.tensor(x.shape[2:])} if self.training else {}
         masks, gates = self.group(x, image, maps)
         strength = gates
         if self.attention is not None:

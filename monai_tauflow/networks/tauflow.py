@@ -98,4 +98,6 @@ class TauFlow(nn.Module):
         if self.training and self.auxiliary is not None:
             maps["auxiliary_logits"] = self.auxiliary(features[1])
         maps["logits"] = self.head(features[0], image)
+        if self.training:
+            maps["extent"] = self.head.extent(features[0])
         return maps

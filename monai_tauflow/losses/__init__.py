@@ -1,0 +1,5 @@
+"""The losses. Importing this module lets a bundle config name them by `"_target_": "TauFlowLoss"`."""
+
+from monai_tauflow.losses.tauflow import TauFlowLoss
+
+__all__ = ["TauFlowLoss"]

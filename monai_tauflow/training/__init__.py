@@ -1,0 +1,1 @@
+"""The one recipe, and the MONAI workflow that runs it."""

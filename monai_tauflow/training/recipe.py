@@ -1,0 +1,125 @@
+"""The one recipe that both hosts run: network, loss, optimiser and schedule."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from monai_tauflow.data.labels import Labels
+from monai_tauflow.errors import UserError
+from monai_tauflow.losses import TauFlowLoss
+from monai_tauflow.training.optimizer import MuonAdamW
+
+WARM_UP = 0.05
+MAX_GRADIENT_NORM = 12.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a network is trained.
+
+    Args:
+        network: a class name in `monai_tauflow.networks`.
+        rate: AdamW's peak learning rate.
+        muon_rate: Muon's, or None to leave the kernels to AdamW too.
+        restart_epochs: the length of the first cosine cycle, each next one being twice as long. With None the rate
+            warms up and then falls linearly to zero over the budget.
+        patience: epochs without a better validation Dice after which training stops, and the best weights are kept.
+        size: the side to which every picture is resized, or None to choose a scale from the data.
+        flips_only: whether flips are the only augmentation.
+    """
+
+    network: str
+    preset: str
+    rate: float
+    muon_rate: float | None
+    weight_decay: float
+    batch_size: int = 8
+    restart_epochs: int | None = None
+    patience: int | None = None
+    size: int | None = None
+    flips_only: bool = False
+
+    def network_args(self, spatial_dims: int, in_channels: int, out_channels: int) -> dict[str, Any]:
+        return {
+            "spatial_dims": spatial_dims,
+            "in_channels": in_channels,
+            "out_channels": out_channels,
+            "preset": self.preset,
+        }
+
+    def loss(self, labels: Labels) -> nn.Module:
+        regions = list(labels.foreground.values()) if labels.has_regions else None
+        return TauFlowLoss(self.preset, regions, labels.ignore)
+
+    def optimizer(self, network: nn.Module) -> MuonAdamW:
+        return MuonAdamW(network, self.rate, self.muon_rate, self.weight_decay)
+
+    def rate_share(self, progress: float, epochs: float) -> float:
+        """The share of the peak rate, given the share of the budget that is spent and the passes over the cases."""
+        if self.restart_epochs is None:
+            return max(0.0, min((progress + 1e-3) / WARM_UP, (1 - progress) / (1 - WARM_UP), 1.0))
+        cycles = epochs / self.restart_epochs + 1
+        return (1 + math.cos(math.pi * (cycles / 2 ** math.floor(math.log2(cycles)) - 1))) / 2
+
+
+RECIPES = {
+    ("tauflow", "fast"): Recipe("TauFlow", "fast", rate=4e-3, muon_rate=0.02, weight_decay=0.02),
+    ("tauflow", "paper"): Recipe(
+        "TauFlow",
+        "paper",
+        rate=1e-3,
+        muon_rate=None,
+        weight_decay=1e-4,
+        restart_epochs=10,
+        patience=200,
+        size=224,
+        flips_only=True,
+    ),
+}
+
+
+def find_recipe(network: str, preset: str) -> Recipe:
+    if (key := (network.lower(), preset)) not in RECIPES:
+        raise UserError(f"There is no {network} {preset} recipe. Choose from: {', '.join(map(' '.join, RECIPES))}.")
+    return RECIPES[key]
+
+
+def training_dtype(device: torch.device) -> torch.dtype:
+    """bf16 where the hardware has it, fp16 on older GPUs. A CPU that has to emulate bf16 is faster in fp32."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    features = torch.cpu.get_capabilities()
+    native = device.type == "cpu" and (features.get("avx512_bf16") or features.get("amx_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+class Learner:
+    """Takes training steps in mixed precision. The network is on `device`, channels-last and in training mode."""
+
+    def __init__(self, network: nn.Module, loss: nn.Module, optimizer: MuonAdamW, device: torch.device) -> None:
+        self.network, self.loss, self.optimizer, self.device = network, loss, optimizer, device
+        self.dtype = training_dtype(device)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.weights = list(network.parameters())
+
+    def step(self, images: Tensor, masks: Tensor, rate_share: float) -> float:
+        """Returns the loss. One that is not finite raises before any weight changes."""
+        self.optimizer.set_rate(rate_share)
+        self.optimizer.zero_grad()
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            outputs = self.network(images)
+        loss = self.loss(outputs, masks)
+        if not math.isfinite(value := loss.item()):
+            raise UserError(
+                f"The loss became {value}, from extreme pixel values or an unstable network option such as the euler "
+                "solver. The last checkpoint is kept."
+            )
+        self.scaler.scale(loss).backward()
+        self.scaler.unscale_(self.optimizer)
+        if torch.nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM).isfinite():  # fp16 overflows now and then
+            self.optimizer.step()
+        self.scaler.update()
+        return value
