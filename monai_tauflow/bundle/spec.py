@@ -1,11 +1,23 @@
 """All that prediction needs to know of a model, as stored under `tauflow` in a bundle's metadata."""
 
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from monai_tauflow.data.labels import Labels
+from monai_tauflow.errors import UserError
 
 FORMAT_VERSION = 1
+SPEC_KEY = "tauflow"
+
+
+def _require(holds: bool, rule: str) -> None:
+    if not holds:
+        raise ValueError(rule)
+
+
+def _is_shape(lengths: list[int]) -> bool:
+    return all(isinstance(length, int) and length > 0 for length in lengths)
 
 
 @dataclass(frozen=True)
@@ -13,8 +25,8 @@ class Normalization:
     """How one channel's values are scaled, before any resampling.
 
     `zscore` uses the image's own mean and deviation; `masked_zscore` takes them over, and applies them to, the
-    image's non-zero area with its holes filled; `minmax` maps its range to 0..1; `fixed` clips to `low`..`high`,
-    where given, and then uses the stored `mean` and `std`.
+    image's non-zero area (in a volume, with its holes filled); `minmax` maps its range to 0..1; `fixed` clips to
+    `low`..`high`, where given, and then uses the stored `mean` and `std`.
     """
 
     scheme: Literal["zscore", "masked_zscore", "minmax", "fixed"]
@@ -22,6 +34,9 @@ class Normalization:
     std: float = 1.0
     low: float | None = None
     high: float | None = None
+
+    def __post_init__(self) -> None:
+        _require(self.scheme in ("zscore", "masked_zscore", "minmax", "fixed"), f"{self.scheme!r} is not a scheme")
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,11 @@ class Preparation:
     resampling: Literal["antialiased", "cubic"] = "antialiased"
     crop_to_nonzero: bool = False
 
+    def __post_init__(self) -> None:
+        _require(self.resampling in ("antialiased", "cubic"), f"{self.resampling!r} is not a kind of resampling")
+        _require(all(step > 0 for step in self.spacing or ()), "the spacing must be positive")
+        _require(_is_shape(self.size or []), "the size must hold positive whole numbers")
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -58,6 +78,13 @@ class Tiling:
     overlap: float = 0.5
     blending: Literal["gaussian"] = "gaussian"
     flips: list[int] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        _require(len(self.patch) in (2, 3) and _is_shape(self.patch), "the patch needs 2 or 3 positive whole numbers")
+        _require(0 <= self.overlap < 1, "the overlap must be at least 0 and below 1")
+        _require(self.blending == "gaussian", f"{self.blending!r} is not a kind of blending")
+        axes = set(self.flips) & set(range(len(self.patch)))
+        _require(len(axes) == len(self.flips), "the flips must be distinct axes of the patch")
 
 
 @dataclass(frozen=True)
@@ -81,12 +108,18 @@ class ModelSpec:
     folds: list[str] = field(default_factory=lambda: ["all"])
     terms: str = ""
 
+    def __post_init__(self) -> None:
+        _require(len(self.preparation.normalization) == len(self.channels), "each channel needs one normalization")
+        for grid in (self.preparation.spacing, self.preparation.size):
+            _require(grid is None or len(grid) == len(self.tiling.patch), "the grid and the patch need the same axes")
+        _require(len(self.folds) > 0, "there must be at least one fold")
+
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "ModelSpec":
-        """The inverse of `to_json`. Raises KeyError, TypeError or ValueError for anything else."""
+        """The inverse of `to_json`. `parse_spec` puts its exceptions into words for a user."""
         fields = dict(stored)
         if (version := fields.pop("format_version")) != FORMAT_VERSION:
             raise ValueError(f"its format is version {version}, and this release reads {FORMAT_VERSION}")
@@ -96,3 +129,14 @@ class ModelSpec:
         fields["labels"] = Labels(**fields["labels"])
         fields["tiling"] = Tiling(**fields["tiling"])
         return cls(**fields)
+
+
+def parse_spec(stored: Any, source: Path) -> ModelSpec:
+    """The spec that the file `source` holds as `stored`."""
+    try:
+        return ModelSpec.from_json(stored)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise UserError(
+            f"{source} does not describe a model that can be run: {cause}. Restore the file, or update monai-tauflow."
+        ) from error

@@ -1,0 +1,130 @@
+"""An nnU-Net results folder as one of our models. What the predictor would not reproduce is refused."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from monai_tauflow.bundle.spec import SPEC_KEY, ModelSpec, Normalization, Preparation, Tiling
+from monai_tauflow.bundle.weights import build_network, read_tensors, with_weights
+from monai_tauflow.data.dataset import read_description
+from monai_tauflow.errors import UserError
+from monai_tauflow.files import read_json
+
+if TYPE_CHECKING:
+    from torch import nn
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT = "checkpoint_final.pth"
+STOCK_RESAMPLING = "resample_data_or_seg_to_shape"
+
+
+class Unreproducible(Exception):
+    """Names a part of nnU-Net's pipeline that the predictor does not have."""
+
+
+def is_results(folder: Path) -> bool:
+    return (_root(folder) / "plans.json").is_file()
+
+
+def load_results(folder: Path) -> tuple[ModelSpec, list["nn.Module"]]:
+    """The spec and networks of every finished fold, or of one if `folder` is a `fold_*` folder."""
+    root = _root(folder)
+    files = sorted(root.glob(f"fold_*/{CHECKPOINT}") if root == folder else folder.glob(CHECKPOINT))
+    if not files:
+        raise UserError(f"{folder} has no fold with a {CHECKPOINT}. Finish the training: nnUNetv2_train ... --c.")
+    if not (root / "dataset.json").is_file():
+        raise UserError(f"{root} lacks dataset.json. Copy the whole results folder again.")
+    checkpoints = [read_tensors(path) for path in files]
+    folds = [path.resolve().parent.name.removeprefix("fold_") for path in files]
+    try:
+        spec, *others = (_spec(root, checkpoint, folds) for checkpoint in checkpoints)
+        weights = [checkpoint["network_weights"] for checkpoint in checkpoints]
+    except Unreproducible as error:
+        raise UserError(f"{folder} uses {error}, which tauflow cannot reproduce. Use nnUNetv2_predict.") from error
+    except UserError:
+        raise
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise UserError(f"{folder} is not as nnU-Net 2.8 writes its results ({error!r}). Copy it again.") from error
+    if any(other != spec for other in others):
+        raise UserError(f"The folds in {folder} differ in their network or flips. Give one fold's folder.")
+    log.info("Read fold(s) %s of %s", ", ".join(folds), root)
+    network = build_network(spec)
+    return spec, [with_weights(network, state, path) for state, path in zip(weights, files, strict=True)]
+
+
+def _root(folder: Path) -> Path:
+    is_fold = folder.resolve().name.startswith("fold_") and not (folder / "plans.json").is_file()
+    return folder.resolve().parent if is_fold else folder
+
+
+def _spec(root: Path, checkpoint: dict[str, Any], folds: list[str]) -> ModelSpec:
+    if SPEC_KEY not in checkpoint:
+        raise Unreproducible(f"the trainer {checkpoint['trainer_name']}")
+    plans, (description, labels) = read_json(root / "plans.json"), read_description(root)
+    configuration = _configuration(plans, checkpoint["init_args"]["configuration"])
+    names = description.get("channel_names") or description["modality"]
+    return ModelSpec(
+        network=checkpoint[SPEC_KEY]["network"],
+        network_args=checkpoint[SPEC_KEY]["network_args"],
+        channels=[names[key] for key in sorted(names, key=int)],
+        labels=labels,
+        preparation=_preparation(plans, configuration),
+        tiling=Tiling(
+            patch=list(configuration["patch_size"]),
+            flips=[int(axis) for axis in checkpoint.get("inference_allowed_mirroring_axes") or ()],
+        ),
+        folds=folds,
+        terms=" ".join(str(description[key]) for key in ("reference", "licence", "license") if description.get(key)),
+    )
+
+
+def _configuration(plans: dict[str, Any], name: str) -> dict[str, Any]:
+    own = plans["configurations"][name]
+    return _configuration(plans, own["inherits_from"]) | own if "inherits_from" in own else own
+
+
+def _preparation(plans: dict[str, Any], configuration: dict[str, Any]) -> Preparation:
+    if configuration.get("previous_stage"):
+        raise Unreproducible("a cascade")
+    if plans["image_reader_writer"] != "NaturalImage2DIO":
+        raise Unreproducible(f"the reader {plans['image_reader_writer']}")
+    if len(configuration["patch_size"]) != 2 or plans["transpose_forward"] != [0, 1, 2]:
+        raise Unreproducible("a 3D patch or transposed axes")
+    if configuration["preprocessor_name"] != "DefaultPreprocessor":
+        raise Unreproducible(f"the preprocessor {configuration['preprocessor_name']}")
+    if not _is_spline(configuration, "probabilities", 1):
+        raise Unreproducible("a resampling_fn_probabilities other than the stock one")
+    antialiased = configuration["resampling_fn_data"] == "resample_antialiased"
+    if not antialiased and not _is_spline(configuration, "data", 3):
+        raise Unreproducible("a resampling_fn_data other than the stock one or TauFlowPlanner's")
+    schemes = zip(configuration["normalization_schemes"], configuration["use_mask_for_norm"], strict=False)
+    intensities = plans["foreground_intensity_properties_per_channel"]
+    return Preparation(
+        normalization=[_normalization(*scheme, intensities[str(index)]) for index, scheme in enumerate(schemes)],
+        spacing=[float(step) for step in configuration["spacing"]],
+        resampling="antialiased" if antialiased else "cubic",
+        crop_to_nonzero=True,
+    )
+
+
+def _is_spline(configuration: dict[str, Any], role: str, order: int) -> bool:
+    options = configuration[f"resampling_fn_{role}_kwargs"]
+    stock = configuration[f"resampling_fn_{role}"] == STOCK_RESAMPLING
+    return stock and options.get("order", 3) == order and not options.get("is_seg")
+
+
+def _normalization(scheme: str, masked: bool, intensity: dict[str, float]) -> Normalization:
+    match scheme:
+        case "ZScoreNormalization":
+            return Normalization("masked_zscore" if masked else "zscore")
+        case "CTNormalization":
+            low, high = intensity["percentile_00_5"], intensity["percentile_99_5"]
+            return Normalization("fixed", intensity["mean"], intensity["std"], low, high)
+        case "RescaleTo01Normalization":
+            return Normalization("minmax")
+        case "RGBTo01Normalization":
+            return Normalization("fixed", std=255.0)
+        case "NoNormalization":
+            return Normalization("fixed")
+    raise Unreproducible(f"the normalization {scheme}")

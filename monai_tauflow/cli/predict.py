@@ -1,0 +1,17 @@
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a bundle's folder or name, nnU-Net's results, or an .onnx file")
+    parser.add_argument("inputs", metavar="INPUT", type=Path, nargs="+", help="an image, or a folder of images")
+    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="the folder for the masks")
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: CUDA if there is one, else the CPU)")
+    parser.add_argument("--overwrite", action="store_true", help="replace masks that are already there")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from monai_tauflow.inferers import Predictor, predict_files
+
+    predictor = Predictor.load(arguments.model, arguments.device)
+    predict_files(predictor, arguments.inputs, arguments.out, arguments.overwrite)

@@ -1,0 +1,50 @@
+"""Running tiles in PyTorch."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from monai_tauflow.errors import UserError
+from monai_tauflow.networks import for_inference
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """The device of that name, checked; without a name, CUDA where there is one and otherwise the CPU."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, device=name).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UserError(f"PyTorch cannot use the device '{name}' on this machine. Choose another, or cpu.") from error
+    return torch.device(name)
+
+
+class Ensemble(nn.Module):
+    """The mean logits of the folds' networks. It holds copies made for inference; the originals stay as they are."""
+
+    def __init__(self, networks: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.folds = nn.ModuleList(for_inference(network) for network in networks)
+        self.eval()
+
+    def forward(self, tiles: torch.Tensor) -> torch.Tensor:
+        logits = self.folds[0](tiles)
+        if len(self.folds) == 1:
+            return logits
+        return sum((fold(tiles) for fold in self.folds[1:]), logits.float()) / len(self.folds)
+
+
+class TorchEngine:
+    """Runs a network that is already on `device`: mixed precision on CUDA, elsewhere float32 whatever the processor."""
+
+    def __init__(self, network: nn.Module, device: torch.device) -> None:
+        self.network, self.device = network, device
+
+    def run(self, tiles: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        for batch in tiles:
+            layout = torch.channels_last if batch.ndim == 4 else torch.channels_last_3d
+            with torch.inference_mode(), torch.autocast(self.device.type, enabled=self.device.type == "cuda"):
+                logits = self.network(torch.from_numpy(batch).to(self.device, memory_format=layout))
+            yield logits.float().contiguous().cpu().numpy()
