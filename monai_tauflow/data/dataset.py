@@ -12,8 +12,8 @@ import numpy as np
 from monai_tauflow.data.decoding import decode
 from monai_tauflow.data.images import CHANNEL_FILE, VOLUME_ENDINGS, is_grey, list_files, read_image
 from monai_tauflow.data.labels import Labels
-from monai_tauflow.data.splits import hold_out, make_folds
 from monai_tauflow.data.messages import some
+from monai_tauflow.data.splits import hold_out, make_folds
 from monai_tauflow.errors import UserError
 from monai_tauflow.files import read_json
 

@@ -65,7 +65,7 @@ def list_files(folder: Path, endings: tuple[str, ...] = PICTURE_ENDINGS) -> list
     """The files of these kinds directly in a folder, by name, without hidden ones. A volume is an error."""
     files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
     for path in files:
-        _refuse_volume(path)
+        refuse_volume(path)
     return [path for path in files if path.name.lower().endswith(endings)]
 
 
@@ -80,7 +80,7 @@ def find_cases(inputs: Sequence[Path], channels: int | None = None) -> dict[str,
     for given in map(Path, inputs):
         if not given.exists():
             raise UserError(f"{given} does not exist. Check the path.")
-        _refuse_volume(given)
+        refuse_volume(given)
         found = list_files(given) if given.is_dir() else [given]
         if not found:
             raise UserError(f"{given} holds no pictures. Name the folder that the image files are directly in.")
@@ -88,7 +88,7 @@ def find_cases(inputs: Sequence[Path], channels: int | None = None) -> dict[str,
     return _name_apart(_join_channels(list(files.values()), channels))
 
 
-def _refuse_volume(path: Path) -> None:
+def refuse_volume(path: Path) -> None:
     if path.name.lower().endswith(VOLUME_ENDINGS):
         raise UserError(f"{path} is in a volume format. This release reads 2D pictures only: save it as PNG or TIFF.")
 

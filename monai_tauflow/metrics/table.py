@@ -1,0 +1,44 @@
+"""The result of `evaluate`, as text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_COUNTS = ("scored", "missed", "spurious", "absent")
+
+
+def format_table(scores: Mapping[str, Any], cases: bool = False) -> str:
+    """A row for each class and for their mean, and the protocol. With `cases`, a row for each case comes first."""
+    protocol, classes = scores["protocol"], scores["classes"]
+    lines = []
+    if cases:
+        rows = [[f"{case}: {name}", *_cells(s)] for case, each in scores["cases"].items() for name, s in each.items()]
+        lines += [*_align([["case", "Dice %", "IoU %", "HD95"], *rows]), ""]
+    rows = [["class", "Dice %", "IoU %", "HD95", "pooled IoU %", *_COUNTS]]
+    for name, each in classes.items():
+        rows.append([name, *_cells(each), _number(each["pooled_iou"], 100), *(str(each[key]) for key in _COUNTS)])
+    lines += [*_align([*rows, ["mean", *_cells(scores["mean"])]]), ""]
+
+    resizing = f" ({protocol['resizing']})" if protocol["resizing"] else ""
+    specks = f", without regions under {protocol['hd95_min_region']}" if protocol["hd95_min_region"] > 1 else ""
+    lines.append(f"Protocol: {protocol['name']}{resizing}; {len(scores['cases'])} cases.")
+    lines.append(f"HD95 is in {protocol['hd95_unit']}{specks}. Reference values: {protocol['reference_values']}.")
+    if any(each["missed"] or each["spurious"] for each in classes.values()):
+        lines.append(f"Missed or spurious: {protocol['absent_from_one']}.")
+    if any(each["absent"] for each in classes.values()):
+        lines.append(f"Absent from both masks: {protocol['absent_from_both']}.")
+    if protocol["references_not_scored"]:
+        lines.append(f"{protocol['references_not_scored']} reference(s) without a prediction are not scored.")
+    return "\n".join(lines)
+
+
+def _number(value: float | None, factor: int = 1) -> str:
+    return "n/a" if value is None else f"{value * factor:.2f}"
+
+
+def _cells(scores: Mapping[str, Any]) -> list[str]:
+    return [_number(scores["dice"], 100), _number(scores["iou"], 100), _number(scores["hd95"])]
+
+
+def _align(rows: list[list[str]]) -> list[str]:
+    widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
