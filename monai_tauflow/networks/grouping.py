@@ -11,7 +11,9 @@ TAU_MIN, TAU_MAX, EPSILON = 1e-2, 1e3, 1e-6
 
 def time_constant(raw: Tensor) -> Tensor:
     """Eq. 5."""
-    return (functional.softplus(raw) + EPSILON).clamp(TAU_MIN, TAU_MAX)
+    # The two forms are equal. ONNX Runtime vectorises the longer one, but not its own Softplus.
+    softplus = raw.relu() - raw.abs().sigmoid().log() if torch.jit.is_tracing() else functional.softplus(raw)
+    return (softplus + EPSILON).clamp(TAU_MIN, TAU_MAX)
 
 
 def masked_mean(values: Tensor, masks: Tensor) -> Tensor:

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from monai_tauflow.networks.blocks import channels_last
-
 Case = tuple[np.ndarray, np.ndarray]
 """A normalised image, (channels, *spatial), and its mask, (*spatial), on the working grid."""
 
@@ -58,8 +56,8 @@ class Batches:
         images, masks, points = self.cut_windows([case for case, _ in placed], np.stack([p for _, p in placed]))
         # Affine and elastic maps are both linear between control points, so one interpolation gives the whole grid.
         mode = "bilinear" if len(self.crop) == 2 else "trilinear"
-        grid = functional.interpolate(points.movedim(-1, 1), self.augmentation.crop, mode=mode, align_corners=True)
-        grid = grid.movedim(1, -1)
+        points = points.movedim(-1, 1).contiguous()
+        grid = functional.interpolate(points, self.augmentation.crop, mode=mode, align_corners=True).movedim(1, -1)
         images = functional.grid_sample(images, grid, align_corners=False)
         masks = functional.grid_sample(masks, grid, mode="nearest", align_corners=False)
         return self.recolour(images, masks.sign(), rng), masks.sub_(1)
@@ -86,7 +84,11 @@ class Batches:
         middle = (shape - 1) / 2
         # Crops may hang over the edge a little, or borders would hardly be seen.
         slack = np.abs(shape - self.crop * stretch) / 2 + (settings.zoom > 1) * self.crop / 16
-        wanted = middle + rng.uniform(-slack, slack) if landmark is None else landmark + rng.uniform(-0.3, 0.3, dims) * self.crop
+        wanted = (
+            middle + rng.uniform(-slack, slack)
+            if landmark is None
+            else landmark + rng.uniform(-0.3, 0.3, dims) * self.crop
+        )
         return case, (offsets * stretch * mirror) @ turn + np.clip(wanted, middle - slack, middle + slack)
 
     def cut_windows(self, cases: list[Case], points: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
@@ -103,17 +105,23 @@ class Batches:
             images[target] = torch.from_numpy(image[source])
             masks[target] = torch.from_numpy(mask[source].astype(np.float32) + 1)
         unit = ((2 * (flat - starts[:, None]) + 1) / window - 1)[..., ::-1].reshape(points.shape)
-        return images.to(self.device), masks.to(self.device), torch.tensor(unit.copy(), dtype=torch.float32).to(self.device)
+        return (
+            images.to(self.device),
+            masks.to(self.device),
+            torch.tensor(unit.copy(), dtype=torch.float32).to(self.device),
+        )
 
     def recolour(self, images: Tensor, inside: Tensor, rng: np.random.Generator) -> Tensor:
-        """Maps each image's channels by a random affine map of its own, and lays the batch out channels-last."""
+        """Maps each image's channels by a random affine map of its own."""
         settings, (count, channels) = self.augmentation, images.shape[:2]
         mixing = np.eye(channels) + rng.normal(size=(count, channels, channels)) * settings.colour / channels
         mixing *= np.exp(rng.normal(size=(count, 1, 1)) * settings.intensity)
-        offset = rng.normal(size=(count, 1, 1)) * settings.intensity + rng.normal(size=(count, channels, 1)) * settings.colour
-        matrix = torch.tensor(np.concatenate([mixing, offset], 2), dtype=torch.float32, device=self.device)
-        mixed = matrix @ torch.cat([images, inside], 1).flatten(2)
-        return mixed.reshape(images.shape).contiguous(memory_format=channels_last(len(self.crop)))
+        offset = (
+            rng.normal(size=(count, 1, 1)) * settings.intensity
+            + rng.normal(size=(count, channels, 1)) * settings.colour
+        )
+        matrix, shift = (torch.tensor(part, dtype=torch.float32, device=self.device) for part in (mixing, offset))
+        return (shift * inside.flatten(2)).baddbmm_(matrix, images.flatten(2)).reshape(images.shape)
 
 
 def find_landmarks(cases: Sequence[Case], per_case: int = 32) -> list[np.ndarray]:

@@ -55,7 +55,9 @@ class MuonAdamW(torch.optim.AdamW):
             if kernel.grad is not None:
                 state = self.state[kernel]
                 if not state:
-                    state.update(step=torch.zeros(()), velocity=torch.zeros_like(kernel))  # AdamW loads only with a step
+                    state.update(
+                        step=torch.zeros(()), velocity=torch.zeros_like(kernel)
+                    )  # AdamW loads only with a step
                 direction = kernel.grad.lerp_(state["velocity"].lerp_(kernel.grad, 1 - momentum), momentum)
                 by_shape[kernel.shape].append((kernel, direction.movedim(1, -1).flatten(1)))
                 kernel.grad = None  # AdamW passes over it

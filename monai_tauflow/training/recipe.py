@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from monai_tauflow.data.labels import Labels
 from monai_tauflow.errors import UserError
 from monai_tauflow.losses import TauFlowLoss
+from monai_tauflow.training.batches import Augmentation
 from monai_tauflow.training.optimizer import MuonAdamW
 
 WARM_UP = 0.05
@@ -49,6 +50,10 @@ class Recipe:
             "out_channels": out_channels,
             "preset": self.preset,
         }
+
+    def averaged_flips(self, augmentation: Augmentation) -> list[int]:
+        """The flips that prediction averages: those seen in training, but none for the paper, or at a volume's cost."""
+        return augmentation.flips if self.preset == "fast" and len(augmentation.crop) == 2 else []
 
     def loss(self, labels: Labels) -> nn.Module:
         regions = list(labels.foreground.values()) if labels.has_regions else None

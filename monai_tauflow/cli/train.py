@@ -1,0 +1,23 @@
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dataset", metavar="DATASET", help="a raw data set's folder, or its ID under nnUNet_raw")
+    parser.add_argument("--out", dest="output", metavar="MODEL", type=Path, required=True, help="the bundle's folder")
+    parser.add_argument("--network", choices=["tauflow"], default="tauflow")
+    parser.add_argument("--preset", choices=["fast", "paper"], default="fast", help="(default: fast)")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--minutes", metavar="N", type=float, help="wall-clock time for the whole run (default: 10)")
+    length.add_argument("--steps", metavar="N", type=int, help="a number of steps, which makes the run repeatable")
+    parser.add_argument("--size", metavar="N", type=int, help="work at NxN (default: a scale chosen from the data)")
+    parser.add_argument("--fold", metavar="K|all", help="validate on fold K of 5, or train on all (default: a tenth)")
+    parser.add_argument("--seed", metavar="N", type=int, default=0)
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: CUDA if there is one, else the CPU)")
+    parser.add_argument("--overwrite", action="store_true", help="start again, and replace a model that is there")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from monai_tauflow.training import BundleTraining
+
+    BundleTraining(**{name: value for name, value in vars(arguments).items() if name != "command"}).run()

@@ -1,0 +1,80 @@
+"""A training run's state and its next step, whichever host drives the loop."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from monai_tauflow.training.batches import Augmentation, Batches, Case
+from monai_tauflow.training.budget import Budget
+from monai_tauflow.training.recipe import Learner, Recipe
+
+
+def keep_freed_memory() -> None:
+    """Saves a step from faulting its tensors' pages in anew. glibc keeps blocks as large as the largest one freed."""
+    np.empty(31 * 2**20, np.uint8)
+
+
+class Run:
+    """Call `budget.begin`, then `step` until `done`. Whenever `wants_score`, pass a validation Dice to `score`."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        learner: Learner,
+        cases: Sequence[Case],
+        augmentation: Augmentation,
+        budget: Budget,
+        seed: int,
+    ) -> None:
+        self.recipe, self.learner, self.budget = recipe, learner, budget
+        self.batches = Batches(cases, augmentation, recipe.batch_size, seed, learner.device)
+        self.steps_per_epoch = math.ceil(len(cases) / recipe.batch_size)
+        self.best_dice, self.best_step = -1.0, 0
+        self.best_weights: dict[str, Tensor] | None = None
+        keep_freed_memory()
+
+    def step(self) -> float:
+        """Returns the loss."""
+        share = self.recipe.rate_share(self.budget.progress, self.budget.step / self.steps_per_epoch)
+        loss = self.learner.step(*self.batches.draw(self.budget.step), share)
+        self.budget.advance()
+        return loss
+
+    @property
+    def done(self) -> bool:
+        patience = self.recipe.patience
+        stale = patience is not None and self.budget.step - self.best_step > patience * self.steps_per_epoch
+        return self.budget.spent or stale
+
+    @property
+    def wants_score(self) -> bool:
+        """Early stopping looks at the end of each epoch."""
+        return self.recipe.patience is not None and self.budget.step % self.steps_per_epoch == 0
+
+    def score(self, dice: float, network: nn.Module) -> None:
+        if dice > self.best_dice:
+            self.best_dice, self.best_step = dice, self.budget.step
+            self.best_weights = copy.deepcopy(network.state_dict())
+
+    def finish(self, network: nn.Module) -> None:
+        """Goes back to the best weights, if the recipe keeps them."""
+        if self.best_weights is not None:
+            network.load_state_dict(self.best_weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resume needs beside the network and the optimiser."""
+        return {
+            "budget": [self.budget.step, self.budget.progress],
+            "best": [self.best_dice, self.best_step, self.best_weights],
+            "scaler": self.learner.scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.budget.step, self.budget.progress = state["budget"]
+        self.best_dice, self.best_step, self.best_weights = state["best"]
+        if state["scaler"]:
+            self.learner.scaler.load_state_dict(state["scaler"])
