@@ -20,7 +20,7 @@ from monai_tauflow.data.masks import MaskCode, Survey, infer_code, parse_value, 
 from monai_tauflow.data.messages import some
 from monai_tauflow.data.parallel import for_each
 from monai_tauflow.data.polygons import fill_outlines, read_outlines
-from monai_tauflow.data.sources import Case, find_patients, gather, is_dataset, matching, select
+from monai_tauflow.data.sources import Case, find_file, find_patients, gather, is_dataset, matching, select
 from monai_tauflow.data.splits import make_folds
 from monai_tauflow.errors import UserError
 from monai_tauflow.files import is_occupied, refuse_to_overwrite, whole_or_nothing, write_json
@@ -81,9 +81,11 @@ def convert(
         log.info("Leaving out %d images without a finding; --normals includes them.", len(left_out))
         cases = {name: case for name, case in cases.items() if name not in left_out}
     rule = patients or plan.patients
+    if not rule and plan.patient_table and not (rule := find_file(source, plan.patient_table)):
+        log.warning("%s has no %s, so a fold may split a patient.", source, plan.patient_table)
     groups = {name: name for name in cases}
     try:
-        groups = find_patients(cases, rule, source) if rule else groups
+        groups = find_patients(cases, rule) if rule else groups
         training, testing = _divide(plan, groups, train, test)
         cases = {name: case for name, case in cases.items() if name in training | testing}
     except UserError as error:
@@ -167,7 +169,7 @@ def _divide(
         testing = select(groups, test)
     elif train is not None:
         testing = set(groups) - select(groups, train)
-    elif plan.test_every:
+    elif plan.test_every and len(set(groups.values())) > 1:
         chosen = set(sorted(set(groups.values()))[:: plan.test_every])
         testing = {name for name, group in groups.items() if group in chosen}
     else:
@@ -189,7 +191,7 @@ def _examine(case: Case) -> _Findings:
             surveys.append(Survey.of(path))
     if misfits := [f"{mask.path} has {mask.shape}" for mask in surveys if mask.shape != image.shape[1:]]:
         raise UserError(f"{case.images[0]} has {image.shape[1:]} pixels, but {some(misfits)}. Put them on one grid.")
-    return _Findings(len(image), image.dtype, hashlib.sha1(image, usedforsecurity=False).digest(), surveys)
+    return _Findings(len(image), image.dtype, hashlib.sha1(image.data, usedforsecurity=False).digest(), surveys)
 
 
 def _group_copies(found: Mapping[str, _Findings]) -> dict[str, str]:

@@ -13,7 +13,8 @@ class Layout:
         masks: the same for a mask. A file that fits both is a mask.
         structure: the name of the one class, to which everything in a mask belongs. Without it, the masks decide.
         channels: their names. Without them, the images decide.
-        patients: a regular expression that finds the patient in a case's name, or the name of a CSV file.
+        patients: a regular expression that finds the patient in a case's name.
+        patient_table: the name of a CSV file of case and patient, where the names do not tell.
         test: patterns for the official test cases.
         test_every: where there is no official test part, it is each so-manyth patient by name, from the first.
         normals: patterns for the cases without a finding, which are left out unless asked for.
@@ -26,6 +27,7 @@ class Layout:
     structure: str | None = None
     channels: tuple[str, ...] | None = None
     patients: str | None = None
+    patient_table: str | None = None
     test: tuple[str, ...] = ()
     test_every: int | None = None
     normals: tuple[str, ...] = ()
@@ -52,7 +54,7 @@ LAYOUTS = {
         images=r"(.*/)?(train|test[AB])_\d+\.\w+",
         masks=r"(.*/)?(train|test[AB])_\d+_anno\.\w+",
         structure="gland",
-        patients="Grade.csv",
+        patient_table="Grade.csv",
         test=("test*",),
         credit="GlaS, Sirinukunwattana et al. 2017.",
         terms="Research only; no commercial use.",

@@ -27,5 +27,5 @@ def fill_outlines(outlines: list[np.ndarray], shape: tuple[int, ...]) -> np.ndar
     """Marks the pixels whose centres lie in an outline. Coordinates count from the first pixel's outer corner."""
     mask = np.zeros(shape, np.uint8)
     for outline in outlines:
-        mask[polygon(*(outline - 0.5).T, shape)] = 1
+        mask[polygon(outline[:, 0] - 0.5, outline[:, 1] - 0.5, shape)] = 1
     return mask

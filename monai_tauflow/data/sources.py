@@ -85,13 +85,16 @@ def _walk(source: Path) -> Iterator[Path]:
         yield from (here / name for name in files if not name.startswith("."))
 
 
-def find_patients(cases: Collection[str], rule: str | Path, source: Path) -> dict[str, str]:
-    """Each case's patient, by a regular expression, or by a CSV file of case and patient, here or below `source`."""
+def find_file(source: Path, name: str) -> Path | None:
+    return next((path for path in _walk(source) if path.name.lower() == name.lower()), None)
+
+
+def find_patients(cases: Collection[str], rule: str | Path) -> dict[str, str]:
+    """Each case's patient, by a regular expression or its first group, or by a CSV file of case and patient."""
     if str(rule).lower().endswith(".csv"):
-        table = next((path for path in (Path(rule), *_walk(source)) if path.match(str(rule)) and path.is_file()), None)
-        if table is None:
-            raise UserError(f"{rule}, which names each case's patient, is not in {source}. Put it there.")
-        rows = [row for row in csv.reader(_lines(table)) if len(row) > 1]
+        if not Path(rule).is_file():
+            raise UserError(f"{rule} does not exist. Check the path.")
+        rows = [row for row in csv.reader(_lines(Path(rule))) if len(row) > 1]
         listed = {row[0].strip(): row[1].strip() for row in rows}
         listed = {Path(name).stem: patient for name, patient in listed.items()} | listed
         patients = {case: listed.get(case, "") for case in cases}
@@ -115,7 +118,7 @@ def select(groups: Mapping[str, str], choices: Sequence[str | Path]) -> set[str]
     """The cases that a user names: by case or patient, by pattern, or in a text file with one of those a line."""
     chosen = set()
     for choice in map(str, choices):
-        is_list = choice not in groups and Path(choice).is_file()
+        is_list = choice not in groups and not choice.lower().endswith(PICTURE_ENDINGS) and Path(choice).is_file()
         for pattern in _lines(Path(choice)) if is_list else [choice]:
             name = Path(pattern).stem if pattern.lower().endswith(PICTURE_ENDINGS) else pattern
             found = {name} if name in groups else matching(groups, [name]) | {c for c in groups if groups[c] == name}

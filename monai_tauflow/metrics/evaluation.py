@@ -84,7 +84,7 @@ def score_case(
 
 
 def resize(mask: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """Resizes a boolean mask's last axes: linear between pixel centres, without antialiasing; one half or more is in."""
+    """Resizes a boolean mask's last axes linearly, without antialiasing. One half or more is in the mask."""
     values = mask
     for axis, new in enumerate(shape, mask.ndim - len(shape)):
         old = mask.shape[axis]
