@@ -11,6 +11,8 @@ METADATA = "configs/metadata.json"
 SCHEMA = "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/meta_schema_20240725.json"
 STAGES = "monai_tauflow.bundle.stages"
 WORKFLOWS = "monai_tauflow.bundle.workflows"
+# MONAI's command line passes `--overwrite false` as a string, which would count as true.
+OVERWRITE = "$str(@overwrite).lower() == 'true'"
 NO_TERMS = "The training data's terms were not recorded. Ask its owner before you share or use this model."
 
 LOGGING = """\
@@ -154,7 +156,7 @@ def _inference(spec: ModelSpec) -> dict[str, Any]:
             "_target_": f"{WORKFLOWS}.BundlePrediction",
             **{key: f"@{key}" for key in ("spec", "network", "preprocessing", "inferer", "postprocessing")},
             "output": "@output_dir",
-            "overwrite": "@overwrite",
+            "overwrite": OVERWRITE,
         },
         "run": ["$@prediction.run(@dataset_dir)"],
     }
@@ -185,6 +187,7 @@ def _training(spec: ModelSpec) -> dict[str, Any]:
             "output": "@output_dir",
             "network": "@network_name",
             **{key: f"@{key}" for key in options},
+            "overwrite": OVERWRITE,
         },
         "run": ["$@training.run()"],
     }

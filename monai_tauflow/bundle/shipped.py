@@ -5,25 +5,21 @@ from monai_tauflow.bundle.folder import has_weights, write_texts
 from monai_tauflow.bundle.models import SHIPPED_FOLDER
 from monai_tauflow.bundle.spec import ModelSpec, Normalization, Preparation, Tiling
 from monai_tauflow.data.labels import Labels
+from monai_tauflow.data.layouts import LAYOUTS, Layout
 
 
-def untrained(network: str, channels: list[str], classes: list[str], terms: str) -> ModelSpec:
-    """A spec whose preparation and tiling stand until training chooses them from the data."""
-    labels = Labels({name: value for value, name in enumerate(["background", *classes])})
+def untrained(network: str, data: Layout) -> ModelSpec:
+    """A spec for a data set of one structure. Its preparation and tiling stand until training chooses them."""
+    channels, labels = list(data.channels or "RGB"), Labels({"background": 0, data.structure or "foreground": 1})
     arguments = {"spatial_dims": 2, "in_channels": len(channels), "out_channels": labels.heads, "preset": "fast"}
     preparation = Preparation([Normalization("zscore") for _ in channels])
+    terms = f"{data.credit} {data.terms}"
     return ModelSpec(network, arguments, channels, labels, preparation, Tiling([224, 224]), terms=terms)
 
 
-RGB = ["R", "G", "B"]
-GLAS = "GlaS, by Sirinukunwattana et al. 2017. For research only; no commercial use."
-MONUSEG = (
-    "MoNuSeg, by Kumar et al. 2017 and 2020. Treat as for research only, and read its terms before sharing weights."
-)
-
 SHIPPED = {
-    "tauflow_glas": untrained("TauFlow", RGB, ["gland"], GLAS),
-    "tauflow_monuseg": untrained("TauFlow", RGB, ["nucleus"], MONUSEG),
+    "tauflow_glas": untrained("TauFlow", LAYOUTS["glas"]),
+    "tauflow_monuseg": untrained("TauFlow", LAYOUTS["monuseg"]),
 }
 
 if __name__ == "__main__":

@@ -112,6 +112,8 @@ class ModelSpec:
         _require(len(self.preparation.normalization) == len(self.channels), "each channel needs one normalization")
         for grid in (self.preparation.spacing, self.preparation.size):
             _require(grid is None or len(grid) == len(self.tiling.patch), "the grid and the patch need the same axes")
+        for argument, count in (("in_channels", len(self.channels)), ("out_channels", self.labels.heads)):
+            _require(self.network_args.get(argument, count) == count, f"the network's {argument} must be {count}")
         _require(len(self.folds) > 0, "there must be at least one fold")
 
     def to_json(self) -> dict[str, Any]:

@@ -1,4 +1,8 @@
+"""`tauflow predict`."""
+
 import argparse
+import os
+import sys
 from pathlib import Path
 
 
@@ -11,6 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if "torch" not in sys.modules:
+        # PyTorch's idle threads would spin. Where anything else needs a core, that makes it several times slower.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from monai_tauflow.inferers import Predictor, predict_files
 
     predictor = Predictor.load(arguments.model, arguments.device)

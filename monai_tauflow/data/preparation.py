@@ -65,10 +65,10 @@ def restore(logits: np.ndarray, placement: Placement, labels: Labels) -> np.ndar
 
 
 def _nonzero_box(image: np.ndarray) -> tuple[slice, ...]:
-    nonzero = image.any(0)
+    nonzero = np.asarray(image.any(0))
     axes = set(range(nonzero.ndim))
     # `argmax` finds the first line with content. With none it gives 0, so a blank image is kept whole.
-    used = [nonzero.any(tuple(axes - {axis})) for axis in range(nonzero.ndim)]
+    used = [np.asarray(nonzero.any(tuple(axes - {axis}))) for axis in range(nonzero.ndim)]
     return tuple(slice(int(lines.argmax()), len(lines) - int(lines[::-1].argmax())) for lines in used)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from monai_tauflow.bundle.spec import ModelSpec
 from monai_tauflow.data.images import find_cases, read_image, write_mask
 from monai_tauflow.data.messages import some
 from monai_tauflow.data.preparation import Placement, prepare, restore
@@ -42,12 +43,18 @@ def predict_files(
     def save(case: Placed, target: Path) -> None:
         write_mask(target, restore(*case, spec.labels))
 
-    return run_jobs(plan_jobs(inputs, len(spec.channels), Path(out), overwrite), load, infer, save)
+    return run_jobs(plan_jobs(spec, inputs, Path(out), overwrite), load, infer, save)
 
 
-def plan_jobs(inputs: Sequence[str | Path], channels: int, out: Path, overwrite: bool) -> dict[str, Job]:
+def require_pictures(spec: ModelSpec) -> None:
+    if len(spec.tiling.patch) != 2:
+        raise UserError("The model is 3D, and this release reads 2D pictures only. Give `Predictor.predict` an array.")
+
+
+def plan_jobs(spec: ModelSpec, inputs: Sequence[str | Path], out: Path, overwrite: bool) -> dict[str, Job]:
     """Each case's image files and mask file, once it is clear that the masks may and can be written."""
-    cases = find_cases([Path(given) for given in inputs], channels)
+    require_pictures(spec)
+    cases = find_cases([Path(given) for given in inputs], len(spec.channels))
     if not cases:
         raise UserError("There is nothing to predict. Give at least one image or folder.")
     if out.exists() and not out.is_dir():

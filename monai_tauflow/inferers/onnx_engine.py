@@ -4,18 +4,24 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnxruntime
 
 from monai_tauflow.bundle.spec import SPEC_KEY, ModelSpec, parse_spec
 from monai_tauflow.errors import UserError
 
+if TYPE_CHECKING:
+    import onnxruntime
+
 MOST_THREADS = 8
 
 
-def open_session(path: Path, threads: int | None = None) -> onnxruntime.InferenceSession:
+def open_session(path: Path, threads: int | None = None) -> "onnxruntime.InferenceSession":
     """A session on the CPU. By default it takes the cores that this process may use, up to `MOST_THREADS`."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Its official builds otherwise report usage to Microsoft.
+    import onnxruntime
+
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or min(cores, MOST_THREADS)

@@ -1,0 +1,88 @@
+"""What a bundle's inference and evaluation configs run. The files are handled as `tauflow predict` handles them."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from monai.transforms import Compose
+from monai.utils import ensure_tuple
+from torch import nn
+
+from monai_tauflow.bundle.spec import ModelSpec
+from monai_tauflow.data.dataset import RawDataset
+from monai_tauflow.data.images import write_mask
+from monai_tauflow.errors import UserError
+from monai_tauflow.files import refuse_to_overwrite, write_json
+from monai_tauflow.inferers.folders import plan_jobs, run_jobs
+from monai_tauflow.metrics import evaluate, format_table
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class BundlePrediction:
+    """Writes a mask into `output` for each image, through the stages that the config names."""
+
+    spec: ModelSpec
+    network: nn.Module
+    preprocessing: Compose
+    inferer: Callable
+    postprocessing: Compose
+    output: str | Path
+    overwrite: bool = False
+
+    def run(self, inputs: str | Path | Sequence[str | Path] | None) -> dict[str, Path]:
+        if inputs is None:
+            raise UserError("There is nothing to predict. Give a folder of images with --dataset_dir.")
+        given = [str(path) for path in ensure_tuple(inputs)]  # MONAI's command line makes a number of 2024.
+        jobs = plan_jobs(self.spec, given, Path(str(self.output)), self.overwrite)
+        return run_jobs(jobs, self._load, self._infer, self._save)
+
+    def _load(self, paths: list[Path]) -> dict[str, Any]:
+        return _apply(self.preprocessing, {"image": paths})
+
+    def _infer(self, case: dict[str, Any]) -> dict[str, Any]:
+        return {**case, "pred": self.inferer(case["image"][None], self.network)[0]}
+
+    def _save(self, case: dict[str, Any], target: Path) -> None:
+        write_mask(target, _apply(self.postprocessing, case)["pred"])
+
+
+@dataclass
+class BundleEvaluation:
+    """Predicts a raw data set's test part, and writes its scores beside the masks as `scores.json`.
+
+    Args:
+        size: scores masks and references at this size, in place of their own.
+    """
+
+    prediction: BundlePrediction
+    size: int | None = None
+
+    def run(self, dataset: str | Path | None) -> dict[str, Any]:
+        if dataset is None:
+            raise UserError("There is nothing to score. Give a data set with --dataset_dir.")
+        folder, output = RawDataset.open(dataset).folder, Path(str(self.prediction.output))
+        images, references = folder / "imagesTs", folder / "labelsTs"
+        if not (images.is_dir() and references.is_dir()):
+            raise UserError(f"{folder} has no imagesTs and labelsTs. Convert the data with a test part.")
+        if output.resolve() == references.resolve():
+            raise UserError(f"{output} holds the references. Choose another --output_dir.")
+        refuse_to_overwrite(output / "scores.json", self.prediction.overwrite)
+        self.prediction.run(images)
+        scores = evaluate(output, folder, self.size)
+        write_json(output / "scores.json", scores)
+        log.info("%s\nAll scores are in %s", format_table(scores), output / "scores.json")
+        return scores
+
+
+def _apply(stages: Compose, case: dict[str, Any]) -> Any:
+    """Lets a bad file's own error through, which MONAI wraps in a RuntimeError."""
+    try:
+        return stages(case)
+    except RuntimeError as error:
+        if isinstance(error.__cause__, UserError | OSError | MemoryError):
+            raise error.__cause__ from None
+        raise
