@@ -49,7 +49,7 @@ class STDPLoss(nn.Module):
         return torch.sigmoid(self.kappa * functional.layer_norm(activity, activity.shape[1:]))
 
     def forward(self, input_activity: Tensor, state_activity: Tensor, tau: Tensor, coarse: Target) -> Tensor:
-        """The tensors are (batch, steps, groups, pixels). Where the label is ignored, the state keeps its own events."""
+        """The tensors are (batch, steps, groups, pixels). An ignored pixel keeps its own events."""
         known, foreground = coarse.known.flatten(2)[:, None], coarse.foreground.flatten(2)[:, None]
         pre = self.events(input_activity)
         post = (1 - self.rho * known) * self.events(state_activity) + self.rho * foreground

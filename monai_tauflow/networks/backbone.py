@@ -34,7 +34,7 @@ class Backbone:
 
 
 FAST_BACKBONES = {
-    2: Backbone((16, 32, 48, 64, 96), (1, 1, 1, 1, 1), dense_levels=3, stem_stride=2, concatenate=False),
+    2: Backbone((16, 32, 48, 64, 96), (0, 1, 1, 1, 1), dense_levels=3, stem_stride=2, concatenate=False),
     3: Backbone((16, 32, 48, 64), (1, 1, 1, 1), dense_levels=3, stem_stride=2, concatenate=False),
 }
 

@@ -7,6 +7,7 @@ from torch.nn import functional
 from monai_tauflow.networks.blocks import ConvNorm, conv
 
 TAU_MIN, TAU_MAX, EPSILON = 1e-2, 1e3, 1e-6
+REWARD_FLOOR = 0.01
 
 
 def time_constant(raw: Tensor) -> Tensor:
@@ -97,11 +98,14 @@ class FastHead(nn.Module):
 
 def refine(raw: Tensor, fast_logits: Tensor | None, key: Tensor | None, steps: int, scale: float) -> list[Tensor]:
     """The masks after each step. Rewarded groups grow at the others' cost, and masks sharpen in key regions."""
+    raw = raw.to(torch.promote_types(raw.dtype, torch.float32))  # bf16 would round the adjustments away
     masks = [raw.softmax(1)]
     for _ in range(steps):
         if key is not None:
             raw = raw * (1 + scale * key)
         if fast_logits is not None:
-            raw = raw + scale * FastHead.reward(fast_logits, masks[-1])[:, :, None]
+            reward = FastHead.reward(fast_logits, masks[-1])
+            advantage = reward - reward.mean(1, keepdim=True)  # rewards lie close together, so they are standardised
+            raw = raw + scale * (advantage / (advantage.abs().mean(1, keepdim=True) + REWARD_FLOOR))[:, :, None]
         masks.append(raw.softmax(1))
     return masks[1:]

@@ -118,10 +118,7 @@ class TauFlowSequence(nn.Module):
         if self.cell is None:
             assert self.bypass is not None
             return torch.tanh(weights[-1][:, :, None] * self.bypass(x).flatten(2)[:, None])
-        if self.initial_state is None:
-            initial = x.new_zeros(1, self.flow.hidden)
-        else:
-            initial = self.initial_state(features)
+        initial = x.new_zeros(1, self.flow.hidden) if self.initial_state is None else self.initial_state(features)
         states, taus = self.cell(x, weights, initial)
         if self.training and self.flow.stdp and self.flow.steps > 1:
             # Each has the shape (batch, steps, groups, pixels): the channels' mean magnitude.

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -125,7 +124,7 @@ class BundleTraining:
             "augmentation": asdict(augmentation),
             "training_cases": len(self.training_cases),
             "validation_cases": len(validation),
-            "validation_dice": None if math.isnan(dice) else dice,
+            "validation_dice": dice,
         }
         save_bundle(self.output, spec, [network.state_dict()], record)
         checkpoint.path.unlink(missing_ok=True)

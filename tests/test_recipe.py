@@ -1,0 +1,140 @@
+"""The recipe's parts: batches, optimiser, schedule, budget and planning."""
+
+import time
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from monai_tauflow.data.synthetic import generate
+from monai_tauflow.errors import UserError
+from monai_tauflow.training import planning
+from monai_tauflow.training.batches import Augmentation, Batches
+from monai_tauflow.training.budget import Budget
+from monai_tauflow.training.optimizer import MuonAdamW
+from monai_tauflow.training.recipe import find_recipe
+
+CPU = torch.device("cpu")
+FAST, PAPER = find_recipe("tauflow", "fast"), find_recipe("tauflow", "paper")
+
+
+def disc(shape, centre, radius):
+    rows, columns = np.indices(shape)
+    return (np.hypot(rows - centre[0], columns - centre[1]) < radius).astype(np.uint8)
+
+
+@given(st.lists(st.integers(2, 20), min_size=2, max_size=3))
+def test_a_crop_without_augmentation_is_the_case_itself(shape):
+    rng = np.random.default_rng(0)
+    image, mask = rng.normal(size=(2, *shape)).astype(np.float32), rng.integers(4, size=shape, dtype=np.uint8)
+    images, masks = Batches([(image, mask)], Augmentation(shape), 2, 0, CPU).draw(0)
+    assert_close(images[1], torch.from_numpy(image), atol=1e-4, rtol=0)
+    assert (masks[1, 0].numpy() == mask).all()
+
+
+@given(st.lists(st.integers(10, 90), min_size=4, max_size=4), st.integers(0, 1000))
+def test_masks_follow_their_images_and_are_ignored_beyond_the_edge(lengths, step):
+    masks = [1 + disc(shape, (5, 8), 20) for shape in (lengths[:2], lengths[2:])]
+    cases = [(mask[None].astype(np.float32), mask) for mask in masks]
+    images, masks = Batches(cases, Augmentation([32, 48], [0, 1], 180, 1.3, 0.03), 4, 0, CPU).draw(step)
+    assert set(masks.unique().tolist()) <= {-1, 1, 2}
+    assert (masks[images > 1.8] == 2).all()
+    assert (masks[images < 0.2] == -1).all()
+    assert (images[masks == 1] < 1.8).all()
+
+
+def test_only_the_allowed_axes_are_flipped():
+    ramps = np.indices((8, 8)).astype(np.float32)
+    images, _ = Batches([(ramps, np.ones((8, 8), np.uint8))], Augmentation([8, 8], flips=[1]), 16, 0, CPU).draw(0)
+    assert (images[:, 0, -1, 0] > images[:, 0, 0, 0]).all()
+    assert set((images[:, 1, 0, -1] > images[:, 1, 0, 0]).tolist()) == {True, False}
+
+
+def test_a_rare_small_class_is_sought_out():
+    blank = (np.zeros((1, 300, 300), np.float32), np.zeros((300, 300), np.uint8))
+    cases = [blank] * 20 + [(blank[0], disc((300, 300), (40, 250), 3))]
+    _, masks = Batches(cases, Augmentation([32, 32]), 90, 0, CPU).draw(0)
+    assert (masks == 1).flatten(1).any(1).sum() > 20
+
+
+def test_muon_takes_pytorchs_own_step():
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(8, 16, 3, bias=False).to(memory_format=torch.channels_last)
+    flat = torch.nn.Parameter(layer.weight.detach().flatten(1).clone())
+    start = flat.detach().clone()
+    ours, theirs = MuonAdamW(layer, 1.0, 0.02, 0.1), torch.optim.Muon([flat], lr=0.02, weight_decay=0.1, momentum=0.9)
+    ours.set_rate(1.0)
+    for gradient in torch.randn(3, 16, 8, 3, 3):
+        layer.weight.grad, flat.grad = gradient.clone(), gradient.flatten(1).clone()
+        ours.step()
+        theirs.step()
+    assert (layer.weight.flatten(1) - flat).norm() < 0.03 * (flat - start).norm()  # PyTorch's is in bf16
+
+
+def test_the_paper_schedule_is_pytorchs_warm_restarts():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, T_0=10, T_mult=2)
+    for epochs in 0, 3.5, 9.9, 10, 29, 30, 100:
+        schedule.step(epochs)
+        assert PAPER.rate_share(0.5, epochs) == pytest.approx(schedule.get_last_lr()[0])
+
+
+def test_the_fast_schedule_warms_up_and_ends_at_zero():
+    shares = [FAST.rate_share(progress, 0) for progress in (0, 0.05, 0.525, 1)]
+    assert shares == pytest.approx([0.02, 1, 0.5, 0])
+
+
+def test_a_time_budget_keeps_its_reserve_and_resumes_with_what_is_left(monkeypatch):
+    clock = [100.0]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    budget = Budget(minutes=2)
+    budget.step, budget.progress = 7, 0.5
+    clock[0] += 10  # loading
+    budget.begin(reserve=10)
+    seen = []
+    while not budget.spent:
+        clock[0] += 10
+        budget.advance()
+        seen.append(budget.progress)
+    assert seen == pytest.approx([0.625, 0.75, 0.875, 1])
+
+
+@pytest.mark.parametrize(
+    "length", [{"minutes": 0}, {"minutes": float("nan")}, {"steps": -1}, {"minutes": 1, "steps": 1}]
+)
+def test_a_senseless_budget_is_refused(length):
+    with pytest.raises(UserError):
+        Budget(**length)
+
+
+def test_small_and_thin_structures_keep_their_resolution():
+    shape = (800, 800)
+    large = disc(shape, (400, 400), 150)
+    nuclei = np.tile(disc((40, 40), (20, 20), 9), (20, 20))
+    vessel = np.zeros(shape, np.uint8)
+    vessel[:, 100:105] = 1
+    assert planning.choose_scale([large], None) > 3
+    assert planning.choose_scale([nuclei], None) == planning.choose_scale([vessel], None) == 1
+    assert planning.choose_scale([large + 2 * vessel], None) == 1
+    assert planning.choose_scale([large + 2 * vessel], ignore=2) > 3
+
+
+def test_flips_suit_the_data():
+    rng = np.random.default_rng(0)
+    tissue = [generate(rng, (96, 96)) for _ in range(20)]
+    assert planning.choose_flips(tissue, None) == [0, 1]
+    fading = np.linspace(1, 0.3, 96)[:, None]
+    assert planning.choose_flips([(image * fading, mask) for image, mask in tissue], None) == [1]
+    kidneys = disc((96, 96), (47.5, 20), 10) + 2 * disc((96, 96), (47.5, 75), 10)
+    assert planning.choose_flips([(image, kidneys) for image, _ in tissue], None) == [0]
+
+
+def test_ct_is_windowed_by_its_foreground():
+    mask = disc((64, 64), (32, 32), 20)
+    image = np.where(mask, np.random.default_rng(0).normal(40, 10, mask.shape), -1000)[None]
+    window, other = planning.choose_normalization(["CT", "PET"], [(np.concatenate([image, image]), mask)])
+    assert (window.scheme, other.scheme) == ("fixed", "zscore")
+    assert (window.mean, window.std, window.low) == pytest.approx((40, 10, 14), abs=3)

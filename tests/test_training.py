@@ -1,0 +1,156 @@
+"""Training a bundle, through the command and through MONAI."""
+
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from monai.bundle import run as bundle_run
+from torch.testing import assert_close
+
+from monai_tauflow.bundle.folder import has_weights, read_spec
+from monai_tauflow.bundle.models import SHIPPED_FOLDER
+from monai_tauflow.data.convert import convert
+from monai_tauflow.data.dataset import RawDataset
+from monai_tauflow.data.synthetic import write_folder
+from monai_tauflow.errors import UserError
+from monai_tauflow.files import read_json
+from monai_tauflow.inferers import Predictor
+from monai_tauflow.metrics import dice_by_class, mean_dice
+from monai_tauflow.training import BundleTraining, batches, workflow
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    write_folder(folder / "source", 12, seed=0, shape=(64, 96))
+    return convert("folder", folder / "source", folder / "set")
+
+
+def weights(model):
+    return torch.load(model / "models" / "model.pt", weights_only=True)
+
+
+@pytest.fixture
+def disturb(monkeypatch):
+    """Saves after every step, and has `action` deal with the images of step `at`."""
+
+    def arrange(at, action):
+        draw = batches.Batches.draw
+
+        def disturbed(self, step):
+            images, masks = draw(self, step)
+            if step == at:
+                monkeypatch.undo()
+                action(images)
+            return images, masks
+
+        monkeypatch.setattr(workflow, "CHECKPOINT_SECONDS", 0)
+        monkeypatch.setattr(batches.Batches, "draw", disturbed)
+
+    return arrange
+
+
+def interrupt(_):
+    raise KeyboardInterrupt
+
+
+def test_the_demo_learns_and_exports(tauflow, tmp_path):
+    status, output, _ = tauflow("demo", "--out", tmp_path / "demo", "--steps", 80)
+    assert status == 0
+    assert all(word in output for word in ("working size", "patch", "normalisation", "flips", "Validation Dice"))
+    assert (tmp_path / "demo" / "result.png").is_file()
+
+    data = RawDataset.open(tmp_path / "demo" / "dataset")
+    exported = Predictor.load(tmp_path / "demo" / "model.onnx")
+    held_out = map(data.load, data.split(None)[1])
+    dice = mean_dice([dice_by_class(exported.predict(image), mask, data.labels) for image, mask in held_out])
+    assert dice > 0.8
+    record = read_json(tmp_path / "demo" / "model" / "configs" / "metadata.json")["training"]
+    assert record["validation_dice"] == pytest.approx(dice, abs=1e-3)
+    assert tauflow("demo", "--out", tmp_path / "demo")[0] == 1
+
+
+def test_an_interrupted_run_resumes_to_the_very_same_weights(tauflow, dataset, tmp_path, disturb):
+    assert tauflow("train", dataset, "--out", tmp_path / "whole", "--steps", 6)[0] == 0
+    disturb(3, interrupt)
+    command = ("train", dataset, "--out", tmp_path / "resumed", "--steps", 6)
+    assert tauflow(*command)[0] == 130
+    status, _, error = tauflow(*command, "--seed", 1)
+    assert (status, "other seed" in error) == (1, True)
+    assert "Resuming at step 3" in tauflow(*command)[1]
+    assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "whole"), rtol=0, atol=0)
+    assert [path.name for path in (tmp_path / "resumed" / "models").iterdir()] == ["model.pt"]
+
+
+def test_a_loss_that_is_not_finite_stops_and_keeps_the_last_good_weights(dataset, tmp_path, disturb):
+    disturb(2, lambda images: images.fill_(torch.nan))
+    with pytest.raises(UserError, match="loss became nan"):
+        BundleTraining(dataset, tmp_path, steps=4).run()
+    BundleTraining(dataset, tmp_path, steps=4).run()
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
+def test_nothing_is_overwritten_unasked(tauflow, dataset, tmp_path):
+    command = ("train", dataset, "--out", tmp_path / "model", "--steps", 1)
+    tauflow(*command)
+    first = weights(tmp_path / "model")
+    assert "already holds a trained model" in tauflow(*command, "--seed", 1)[2]
+    assert_close(weights(tmp_path / "model"), first)
+    assert tauflow(*command, "--seed", 1, "--overwrite")[0] == 0
+    assert any((tensor != first[key]).any() for key, tensor in weights(tmp_path / "model").items())
+
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project" / "LICENSE").write_text("mine")
+    assert "not a model" in tauflow("train", dataset, "--out", tmp_path / "project", "--overwrite")[2]
+    assert (tmp_path / "project" / "LICENSE").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--fold", 9], "no fold 9"),
+        (["--size", 3], "size is 3"),
+        (["--minutes", 1e-5], "Give more"),
+        (["--seed", -1], "seed"),
+    ],
+)
+def test_bad_options_get_one_line(tauflow, dataset, tmp_path, options, cause):
+    status, _, error = tauflow("train", dataset, "--out", tmp_path, *options)
+    assert (status, error.count("\n"), cause in error) == (1, 1, True)
+
+
+def test_the_paper_recipe_stops_early_with_its_best_weights(dataset, tmp_path):
+    training = BundleTraining(dataset, tmp_path, preset="paper", steps=500, size=32, fold=0)
+    training.recipe = replace(training.recipe, patience=2)
+    record = training.run()
+    assert record["steps"] < 500
+    assert read_spec(tmp_path).preparation.size == [32, 32]
+    data, predictor = RawDataset.open(dataset), Predictor.load(tmp_path)
+    scores = [dice_by_class(predictor.predict(x), y, data.labels) for x, y in map(data.load, data.split(0)[1])]
+    assert mean_dice(scores) == pytest.approx(record["validation_dice"])
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in SHIPPED_FOLDER.iterdir()))
+def test_a_shipped_bundle_trains_and_predicts_under_monai(name, dataset, tmp_path):
+    bundle = shutil.copytree(SHIPPED_FOLDER / name, tmp_path / name, ignore=shutil.ignore_patterns("models"))
+    network = read_spec(bundle).network
+    common = {"bundle_root": str(bundle), "logging_file": False}
+    bundle_run(config_file=str(bundle / "configs/train.json"), dataset_dir=str(dataset), steps=2, **common)
+    assert (has_weights(bundle), read_spec(bundle).network) == (True, network)
+    bundle_run(config_file=str(bundle / "configs/inference.json"), dataset_dir=str(dataset / "imagesTr"), **common)
+    assert len(list((bundle / "eval").glob("*.png"))) == 12
+
+
+def test_help_answers_without_torch():
+    code = (
+        "import sys, contextlib; from monai_tauflow.cli import COMMANDS, main\n"
+        "for words in [[], *([name] for name in COMMANDS)]:\n"
+        "    with contextlib.suppress(SystemExit): main([*words, '--help'])\n"
+        "sys.exit('torch' in sys.modules)"
+    )
+    assert (
+        "--minutes" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    )
