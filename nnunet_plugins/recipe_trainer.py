@@ -1,0 +1,216 @@
+"""An nnU-Net trainer that runs one of our recipes."""
+
+import io
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
+from torch import distributed, nn
+
+from monai_tauflow import networks
+from monai_tauflow.bundle.spec import SPEC_KEY
+from monai_tauflow.bundle.weights import read_tensors
+from monai_tauflow.data.dataset import read_description
+from monai_tauflow.errors import UserError
+from monai_tauflow.files import whole_or_nothing
+from monai_tauflow.inferers.torch_engine import choose_device
+from monai_tauflow.networks.blocks import to_channels_last
+from monai_tauflow.training.batches import Augmentation, Batches
+from monai_tauflow.training.budget import Budget
+from monai_tauflow.training.optimizer import MuonAdamW
+from monai_tauflow.training.recipe import Learner, Recipe
+from monai_tauflow.training.run import Run
+from monai_tauflow.training.workflow import CHECKPOINT_SECONDS, EXIT_SECONDS
+from nnunet_plugins.cases import as_cases, choose_augmentation, load_volumes
+from nnunet_plugins.environment import read_budget, resumed_budget
+from nnunet_plugins.progress import ProgressPlot
+from nnunet_plugins.pseudo_dice import PseudoDice, mean_dice
+from nnunet_plugins.validation import Validation
+
+EPOCH_SHARE = 0.1
+STEPS_PER_PSEUDO_BATCH, MOST_PSEUDO_BATCHES = 20, 8
+
+
+class RecipeTrainer(nnUNetTrainer):
+    """A subclass names its `recipe`. nnU-Net keeps the data, the folds, the logs and the results folder.
+
+    An epoch lasts `CHECKPOINT_SECONDS` or a tenth of the run, whichever is shorter. It has no bearing on the weights.
+    """
+
+    recipe: ClassVar[Recipe]
+
+    def __init__(
+        self,
+        plans: dict,
+        configuration: str,
+        fold: int,
+        dataset_json: dict,
+        device: torch.device = torch.device("cuda"),  # noqa: B008
+    ) -> None:
+        name = type(self).__name__
+        if distributed.is_available() and distributed.is_initialized():
+            raise UserError(f"{name} trains on one device. Leave out -num_gpus, and give each GPU a fold of its own.")
+        if PlansManager(plans).get_configuration(configuration).previous_stage_name is not None:
+            raise UserError(f"{name} cannot train the cascade {configuration}. Choose 3d_fullres or 2d.")
+        self.budget = read_budget() or Budget()
+        super().__init__(plans, configuration, fold, dataset_json, choose_device(device))
+        _, self.labels = read_description(Path(self.preprocessed_dataset_folder_base))
+        self.seed = 0 if fold == "all" else int(fold)
+        self.enable_deep_supervision, self.grad_scaler = False, None  # the network and the Learner see to both
+        self.initial_lr, self.weight_decay = self.recipe.rate, self.recipe.weight_decay
+        self.save_every, self.num_epochs = 1, sys.maxsize
+        self.plot = self.logger.plot_progress_png = ProgressPlot(self.logger.plot_progress_png)
+        self.stored: dict[str, Any] | None = None
+        self.finished = False
+
+    @classmethod
+    def build_network_architecture(
+        cls,
+        plans_manager: PlansManager,
+        configuration_manager: ConfigurationManager,
+        num_input_channels: int,
+        num_output_channels: int,
+        enable_deep_supervision: bool = True,
+    ) -> nn.Module:
+        dims = len(configuration_manager.patch_size)
+        arguments = cls.recipe.network_args(dims, num_input_channels, num_output_channels)
+        return to_channels_last(getattr(networks, cls.recipe.network)(**arguments))
+
+    def initialize(self) -> None:
+        with torch.random.fork_rng([]):
+            torch.manual_seed(self.seed)
+            super().initialize()
+
+    def configure_optimizers(self) -> tuple[MuonAdamW, None]:
+        return self.recipe.optimizer(self.network), None
+
+    def _build_loss(self) -> nn.Module:
+        return self.recipe.loss(self.labels)
+
+    def _set_batch_size_and_oversample(self) -> None:
+        self.batch_size = self.recipe.batch_size
+
+    def _do_i_compile(self) -> bool:
+        return False
+
+    def set_deep_supervision_enabled(self, enabled: bool) -> None:
+        """The network's own mode decides what it returns."""
+
+    def plot_network_architecture(self) -> None:
+        """nnU-Net's diagram needs a package that no longer works."""
+
+    def get_dataloaders(self) -> tuple[Batches, Batches]:
+        """Loads the cases, and sets up the run on them."""
+        patch, ignore = self.configuration_manager.patch_size, self.labels.ignore
+        training, self.validation_set = self.get_tr_and_val_datasets()
+        volumes = load_volumes(training)
+        augmentation = choose_augmentation(volumes, ignore, patch, self.recipe)
+        # nnU-Net's predictor fails on an empty tuple.
+        self.inference_allowed_mirroring_axes = tuple(self.recipe.averaged_flips(augmentation)) or None
+        learner = Learner(self.network, self.loss, self.optimizer, self.device)
+        self.run = Run(
+            self.recipe, learner, as_cases(volumes, len(patch), ignore), augmentation, self.budget, self.seed
+        )
+
+        held_out = as_cases(volumes if self.fold == "all" else load_volumes(self.validation_set), len(patch), ignore)
+        crops = Batches(held_out, Augmentation(augmentation.crop), self.batch_size, self.seed, self.device)
+        self.pseudo_dice = PseudoDice(self.network, self.loss, crops, self.labels)
+        self.print_to_log_file(f"Training {self.recipe.network} for {self.budget} in {learner.dtype}: {augmentation}")
+        return self.run.batches, crops
+
+    def run_training(self) -> None:
+        if self.finished:
+            self.print_to_log_file("The training is already finished.")
+            return
+        stored, self.stored = self.stored, None
+        if stored is not None:
+            self.budget = resumed_budget(*stored["length"])
+        self.on_train_start()
+        if stored is not None:
+            self.run.load_state_dict(stored["run"])
+            self.print_to_log_file(f"Resuming at step {self.budget.step}, {self.budget.progress:.0%} of the way.")
+        self.budget.begin(reserve=self.closing_seconds() if self.budget.steps is None else 0)
+        while not self.run.done:
+            self.run_epoch()
+        if self.run.best_weights is not None:
+            self.score()
+            self.run.finish(self.network)
+        self.finished = True
+        self.plot.draw(self.output_folder)
+        self.on_train_end()
+
+    def run_epoch(self) -> None:
+        self.on_epoch_start()
+        self.network.train()
+        end, share = time.monotonic() + CHECKPOINT_SECONDS, self.budget.progress + EPOCH_SHARE
+        losses: list[dict[str, float]] = []
+        while not (self.run.done or (losses and (time.monotonic() > end or self.budget.progress >= share))):
+            losses.append({"loss": self.run.step()})
+            if self.run.wants_score:
+                self.score()
+        self.print_to_log_file(f"Epoch {self.current_epoch}: step {self.budget.step}, {self.budget.progress:.0%}")
+        self.logger.log("lrs", self.optimizer.param_groups[0]["lr"], self.current_epoch)
+        self.on_train_epoch_end(losses)
+        batches = min(1 + len(losses) // STEPS_PER_PSEUDO_BATCH, MOST_PSEUDO_BATCHES)
+        self.on_validation_epoch_end(self.pseudo_dice.count(batches))
+        self.on_epoch_end()
+
+    def score(self) -> None:
+        """For early stopping, on about as many crops as there are validation cases."""
+        batches = min(1 + len(self.dataloader_val.cases) // self.batch_size, MOST_PSEUDO_BATCHES)
+        self.run.score(mean_dice(self.pseudo_dice.count(batches)), self.network)
+
+    def closing_seconds(self) -> float:
+        """The time from the end of the schedule to that of the command, measured by a rehearsal."""
+        # nnU-Net tells a trainer of --npz only after the training.
+        validation = Validation(self, self.validation_set, "--npz" in sys.argv).estimate_seconds()
+        batch = min(seconds_of(lambda: self.pseudo_dice.count(1)) for _ in range(2))
+        plot = seconds_of(lambda: self.plot.draw(self.output_folder))
+        # The last step, which costs about three predicted batches, may begin just before the deadline.
+        seconds = validation + (3 + MOST_PSEUDO_BATCHES) * batch + plot + EXIT_SECONDS
+        self.print_to_log_file(f"Keeping {seconds:.0f} s for the final validation.")
+        return seconds
+
+    def perform_actual_validation(self, save_probabilities: bool = False) -> None:
+        _, cases = self.get_tr_and_val_datasets()
+        summary = Validation(self, cases, save_probabilities).run(Path(self.output_folder, "validation"))
+        dice = summary["foreground_mean"]["Dice"]
+        self.logger.log_summary("final_val/foreground_dice", dice)
+        self.print_to_log_file("Mean Validation Dice: ", dice)
+
+    def save_checkpoint(self, filename: str) -> None:
+        """nnU-Net's checkpoint with our entry added, written whole or not at all."""
+        if self.disable_checkpointing:
+            return
+        super().save_checkpoint(stock := io.BytesIO())
+        checkpoint = torch.load(io.BytesIO(stock.getvalue()), "cpu", weights_only=False)
+        dims = len(self.configuration_manager.patch_size)
+        checkpoint[SPEC_KEY] = {
+            "network": self.recipe.network,
+            "network_args": self.recipe.network_args(dims, self.num_input_channels, self.labels.heads),
+            "length": [self.budget.minutes, self.budget.steps],
+            "run": self.run.state_dict(),
+            "finished": self.finished,
+        }
+        with whole_or_nothing(Path(filename)) as scratch:
+            torch.save(checkpoint, scratch)
+
+    def load_checkpoint(self, filename_or_checkpoint: str) -> None:
+        path = Path(filename_or_checkpoint)
+        latest = path.with_name("checkpoint_latest.pth")
+        if self.logger.resume and path.name == "checkpoint_final.pth" and latest.is_file():
+            path = latest  # a finished run deletes this one, so the final checkpoint is an earlier run's
+        self.stored = read_tensors(path)[SPEC_KEY]
+        self.finished = self.stored["finished"]
+        super().load_checkpoint(str(path))
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    began = time.monotonic()
+    work()
+    return time.monotonic() - began
