@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from monai_tauflow.errors import UserError
 from monai_tauflow.losses import TauFlowLoss
-from monai_tauflow.losses.regularizers import STDPLoss, complexity_loss, diversity_reward, fast_head_loss, flow_loss
+from monai_tauflow.losses.regularizers import complexity_loss, diversity_reward, fast_head_loss, flow_loss, stdp_loss
 from monai_tauflow.losses.target import Target
 from monai_tauflow.networks import TauFlow
 
@@ -90,7 +90,7 @@ def test_stdp_is_equations_9_to_13():
         for t, g, i in itertools.product(range(2), range(2), range(4))
     )
     target = Target.from_masks(y.reshape(1, 1, 2, 2), 2, None, None)
-    assert_close(STDPLoss(kappa=2, beta=0.6, rho=0.3)(u, s, tau, target), -total / 16)
+    assert_close(stdp_loss(u, s, tau, target, kappa=2, beta=0.6, rho=0.3), -total / 16)
 
 
 def test_flow_is_equation_17():

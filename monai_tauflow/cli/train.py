@@ -5,7 +5,7 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DATASET", help="a raw data set's folder, or its ID under nnUNet_raw")
     parser.add_argument("--out", dest="output", metavar="MODEL", type=Path, required=True, help="the bundle's folder")
-    parser.add_argument("--network", choices=["tauflow"], default="tauflow")
+    parser.add_argument("--network", choices=["tauflow", "smn"], default="tauflow", help="(default: tauflow)")
     parser.add_argument("--preset", choices=["fast", "paper"], default="fast", help="(default: fast)")
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--minutes", metavar="N", type=float, help="wall-clock time for the whole run (default: 10)")

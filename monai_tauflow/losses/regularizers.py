@@ -1,7 +1,7 @@
 """The terms that shape TauFlow's groups (Eq. 9 to 13, 17 and 18)."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from monai_tauflow.losses.target import Target
@@ -32,27 +32,19 @@ def fast_head_loss(logits: Tensor, coarse: Target) -> Tensor:
     return coarse.mean(coarse.known * functional.softplus(logits) - coarse.shares * logits) / logits.shape[1]
 
 
-class STDPLoss(nn.Module):
+def stdp_loss(
+    inputs: Tensor, states: Tensor, tau: Tensor, coarse: Target, kappa: float = 2.0, beta: float = 0.5, rho: float = 0.5
+) -> Tensor:
     """Eq. 9 to 13: rewards input events that precede state events, and penalises those that follow them.
 
     Args:
+        inputs: each group's input activity, (batch, steps, groups, pixels), like `states` and `tau`.
         kappa: the steepness of an event's threshold, which lies at the image's mean activity.
         beta: the weight of the penalty.
-        rho: the label's share in the state's events.
+        rho: the label's share in the state's events. An ignored pixel keeps its own events.
     """
-
-    def __init__(self, kappa: float = 2.0, beta: float = 0.5, rho: float = 0.5) -> None:
-        super().__init__()
-        self.kappa, self.beta, self.rho = kappa, beta, rho
-
-    def events(self, activity: Tensor) -> Tensor:
-        return torch.sigmoid(self.kappa * functional.layer_norm(activity, activity.shape[1:]))
-
-    def forward(self, input_activity: Tensor, state_activity: Tensor, tau: Tensor, coarse: Target) -> Tensor:
-        """The tensors are (batch, steps, groups, pixels). An ignored pixel keeps its own events."""
-        known, foreground = coarse.known.flatten(2)[:, None], coarse.foreground.flatten(2)[:, None]
-        pre = self.events(input_activity)
-        post = (1 - self.rho * known) * self.events(state_activity) + self.rho * foreground
-        weight = functional.softplus(tau[:, :-1])
-        timing = pre[:, :-1] * post[:, 1:] - self.beta * pre[:, 1:] * post[:, :-1]
-        return -(weight * timing).mean() / weight.mean()
+    pre, post = (torch.sigmoid(kappa * functional.layer_norm(x, x.shape[1:])) for x in (inputs, states))
+    post = (1 - rho * coarse.known.flatten(2)[:, None]) * post + rho * coarse.foreground.flatten(2)[:, None]
+    weight = functional.softplus(tau[:, :-1])
+    timing = pre[:, :-1] * post[:, 1:] - beta * pre[:, 1:] * post[:, :-1]
+    return -(weight * timing).mean() / weight.mean()

@@ -24,8 +24,13 @@ def focal_loss(log_probabilities: Tensor, shares: Tensor, target: Target, gamma:
     return -target.mean(terms * (1 - log_probabilities.exp()) ** gamma if gamma else terms)
 
 
-def dice_focal_loss(logits: Tensor, target: Target, gamma: float = 0.0, alpha: float | None = None) -> Tensor:
-    """Eq. 14. `alpha` weighs the foreground and 1 − `alpha` the background; the defaults give plain cross-entropy."""
+def dice_focal_loss(
+    logits: Tensor, target: Target, gamma: float = 0.0, alpha: float | None = None, dice: float = 0.5
+) -> Tensor:
+    """Eq. 14, with `dice` as that term's share. `alpha` weighs the foreground and 1 − `alpha` the background.
+
+    The default `gamma` and `alpha` make the focal term a plain cross-entropy.
+    """
     logits = logits.to(torch.float32, memory_format=torch.contiguous_format)
     inside, outside = (1.0, 1.0) if alpha is None else (alpha, 1 - alpha)
     if target.exclusive:
@@ -40,4 +45,4 @@ def dice_focal_loss(logits: Tensor, target: Target, gamma: float = 0.0, alpha: f
             inside * focal_loss(log_probabilities, target.shares, target, gamma)
             + outside * focal_loss(log_probabilities - logits, target.known - target.shares, target, gamma)
         ) / logits.shape[1]
-    return 0.5 * dice_loss(log_probabilities.exp(), target) + 0.5 * focal
+    return dice * dice_loss(log_probabilities.exp(), target) + (1 - dice) * focal

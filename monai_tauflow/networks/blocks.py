@@ -61,9 +61,9 @@ def channels_last(spatial_dims: int) -> torch.memory_format:
 
 def to_channels_last(network: Network) -> Network:
     """Lays out every kernel in the order that oneDNN and cuDNN compute fastest, in place."""
-    for weight in network.parameters():
-        if weight.ndim > 3:
-            weight.data = weight.data.to(memory_format=channels_last(weight.ndim - 2))
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.Conv3d):
+            layer.weight.data = layer.weight.data.to(memory_format=channels_last(layer.weight.ndim - 2))
     return network
 
 

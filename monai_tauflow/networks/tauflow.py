@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from monai_tauflow.errors import UserError
-from monai_tauflow.networks.backbone import FAST_BACKBONES, Backbone, Encoder, Head, Up
+from monai_tauflow.networks.backbone import Backbone
 from monai_tauflow.networks.blocks import conv
+from monai_tauflow.networks.segmenter import Maps, Segmenter
 from monai_tauflow.networks.sequence import Flow, TauFlowSequence
 
 PAPER_BACKBONE = Backbone((32, 32, 32), (1, 2, 9), dense_levels=3, stem_stride=1, concatenate=True)
@@ -28,7 +29,7 @@ class AuxiliaryHead(nn.Module):
         return self.seg_layers(features)
 
 
-class TauFlow(nn.Module):
+class TauFlow(Segmenter):
     """A U-shaped network with the TauFlow sequence between its encoder and decoder.
 
     It takes (batch, in_channels, *spatial) at any size. In eval mode it returns logits of shape
@@ -40,6 +41,7 @@ class TauFlow(nn.Module):
         sequence: False leaves the bare encoder and decoder.
         auxiliary: whether training has the auxiliary head.
         level: the level that holds the sequence, 0 being the finest.
+        control: whether the decoder carries SMN's control neurons, with `self_activation` and `regions` as in `SMN`.
         flow: sizes and switches of the sequence's parts; see `Flow`.
 
     Example:
@@ -56,48 +58,33 @@ class TauFlow(nn.Module):
         sequence: bool = True,
         auxiliary: bool = True,
         level: int | None = None,
+        control: bool = False,
+        self_activation: bool = True,
+        regions: bool = False,
         **flow: Any,
     ) -> None:
-        super().__init__()
-        if spatial_dims not in (2, 3) or min(in_channels, out_channels) < 1:
-            raise UserError("spatial_dims must be 2 or 3, and in_channels and out_channels at least 1.")
-        if preset not in ("fast", "paper"):
-            raise UserError(f"preset is {preset!r}; choose fast or paper.")
+        super().__init__(
+            spatial_dims, in_channels, out_channels, preset, PAPER_BACKBONE, control, self_activation, regions
+        )
         known = [option.name for option in fields(Flow)]
         if unknown := flow.keys() - known:
             raise UserError(f"TauFlow has no option {', '.join(sorted(unknown))}. It has {', '.join(known)}.")
-        fast = preset == "fast"
-        sizes = FAST_BACKBONES[spatial_dims] if fast else PAPER_BACKBONE
-        levels = len(sizes.widths)
-        self.level = min(3, levels - 1) if level is None else level
-        if not 0 <= self.level < levels:
-            raise UserError(f"level is {level}, but this preset's levels are 0 to {levels - 1}.")
+        widths = self.sizes.widths
+        self.level = min(3, len(widths) - 1) if level is None else level
+        if not 0 <= self.level < len(widths):
+            raise UserError(f"level is {level}, but this preset's levels are 0 to {len(widths) - 1}.")
+        options = replace(FAST_FLOW if preset == "fast" else Flow(), **flow)
+        self.sequence = TauFlowSequence(spatial_dims, widths[self.level], out_channels, options) if sequence else None
+        self.auxiliary = AuxiliaryHead(spatial_dims, widths[1], out_channels) if auxiliary else None
 
-        self.encoder = Encoder(spatial_dims, in_channels, sizes)
-        options = replace(FAST_FLOW if fast else Flow(), **flow)
-        self.sequence = (
-            TauFlowSequence(spatial_dims, sizes.widths[self.level], out_channels, options) if sequence else None
-        )
-        self.decoder = nn.ModuleList(Up(spatial_dims, sizes, index) for index in range(levels - 1))
-        self.auxiliary = AuxiliaryHead(spatial_dims, sizes.widths[1], out_channels) if auxiliary else None
-        self.head = Head(spatial_dims, sizes, out_channels)
-
-    def forward(self, image: Tensor) -> Tensor | dict[str, Tensor]:
-        maps = self.maps(image)
-        return maps if self.training else maps["logits"]
-
-    def maps(self, image: Tensor) -> dict[str, Tensor]:
-        """The logits, and the intermediate maps by name."""
-        features = self.encoder(image)
-        maps: dict[str, Tensor] = {}
+    def encode(self, image: Tensor) -> tuple[list[Tensor], Maps]:
+        features, maps = super().encode(image)
         if self.sequence is not None:
-            correction, maps = self.sequence(features[self.level], image)
+            correction, sequence_maps = self.sequence(features[self.level], image)
             features[self.level] = features[self.level] + correction
-        for level in reversed(range(len(self.decoder))):
-            features[level] = self.decoder[level](features[level + 1], features[level])
-        if self.training and self.auxiliary is not None:
-            maps["auxiliary_logits"] = self.auxiliary(features[1])
-        maps["logits"] = self.head(features[0], image)
-        if self.training:
-            maps["extent"] = self.head.extent(features[0])
-        return maps
+            maps |= sequence_maps
+        return features, maps
+
+    def training_maps(self, decoded: list[Tensor]) -> Maps:
+        maps = super().training_maps(decoded)
+        return maps if self.auxiliary is None else maps | {"auxiliary_logits": self.auxiliary(decoded[1])}

@@ -14,12 +14,12 @@ from monai_tauflow.training.recipe import Recipe
 Item = TypeVar("Item")
 
 SAMPLE = 120
-WORKING_THICKNESS = 7.0  # working pixels; that of a disc 28 wide, or of a line 14 wide
+WORKING_THICKNESS = 4.5  # working pixels; that of a disc 18 wide, or of a line 9 wide
 SMALLEST_SIDE = 128
 STRIDE = {2: 32, 3: 16}
 LARGEST_PATCH = {2: 1024, 3: 128}
 CROP_RANGE = {2: (128, 256), 3: (48, 96)}
-CROP_PER_THICKNESS = 12
+CROP_PER_THICKNESS = 20
 ORIENTED = 0.1
 
 

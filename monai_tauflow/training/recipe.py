@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from monai_tauflow import losses
 from monai_tauflow.data.labels import Labels
 from monai_tauflow.errors import UserError
-from monai_tauflow.losses import TauFlowLoss
 from monai_tauflow.training.batches import Augmentation
 from monai_tauflow.training.optimizer import MuonAdamW
 
@@ -43,13 +43,13 @@ class Recipe:
     size: int | None = None
     flips_only: bool = False
 
-    def network_args(self, spatial_dims: int, in_channels: int, out_channels: int) -> dict[str, Any]:
+    def network_args(self, spatial_dims: int, in_channels: int, out_channels: int, regions: bool = False) -> dict[str, Any]:
         return {
             "spatial_dims": spatial_dims,
             "in_channels": in_channels,
             "out_channels": out_channels,
             "preset": self.preset,
-        }
+        } | ({"regions": True} if regions else {})
 
     def averaged_flips(self, augmentation: Augmentation) -> list[int]:
         """The flips that prediction averages: those seen in training, but none for the paper, or at a volume's cost."""
@@ -57,7 +57,7 @@ class Recipe:
 
     def loss(self, labels: Labels) -> nn.Module:
         regions = list(labels.foreground.values()) if labels.has_regions else None
-        return TauFlowLoss(self.preset, regions, labels.ignore)
+        return getattr(losses, f"{self.network}Loss")(self.preset, regions, labels.ignore)
 
     def optimizer(self, network: nn.Module) -> MuonAdamW:
         return MuonAdamW(network, self.rate, self.muon_rate, self.weight_decay)
@@ -83,6 +83,8 @@ RECIPES = {
         size=224,
         flips_only=True,
     ),
+    ("smn", "fast"): Recipe("SMN", "fast", rate=4e-3, muon_rate=0.02, weight_decay=0.02),
+    ("smn", "paper"): Recipe("SMN", "paper", rate=1e-3, muon_rate=None, weight_decay=0.0, batch_size=32),
 }
 
 

@@ -76,9 +76,10 @@ class BundleTraining:
         self.dataset = RawDataset.open(dataset)
         self.training_cases, self.validation_cases = self.dataset.split(fold)
         self.fold = "holdout" if fold is None else str(fold)
-        self.network_args = self.recipe.network_args(2, len(self.dataset.channels), self.dataset.labels.heads)
+        labels = self.dataset.labels
+        self.network_args = self.recipe.network_args(2, len(self.dataset.channels), labels.heads, labels.has_regions)
         self.network_args |= network_args or {}
-        cases = repr((self.training_cases, self.validation_cases, self.dataset.labels)).encode()
+        cases = repr((self.training_cases, self.validation_cases, labels)).encode()
         self.settings = {
             "network": self.recipe.network,
             "network_args": self.network_args,

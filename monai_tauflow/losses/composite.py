@@ -1,0 +1,67 @@
+"""A weighted sum of named terms, one for each map that the network puts out."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from monai_tauflow.errors import UserError
+from monai_tauflow.losses.entropy import similarity_loss
+from monai_tauflow.losses.target import Target
+from monai_tauflow.networks.control import probabilities
+
+
+class CompositeLoss(nn.Module):
+    """Takes what the network returns, in either mode, and label values of shape (batch, 1, *spatial).
+
+    Plain logits give the main term alone, and a part that the network lacks gives no term. Pixels that are negative or
+    `ignore_label` count in no term that reads labels.
+
+    Args:
+        preset: `fast`, whose main term is Dice and cross-entropy, or `paper`.
+        regions: for each output channel, the label values of its region. Without it, channels are classes.
+        weights: changes to the terms' weights, by name.
+    """
+
+    WEIGHTS: ClassVar[dict[str, float]] = {"main": 1.0, "similarity": 0.1, "density": 1.0}
+
+    def __init__(
+        self,
+        preset: str = "fast",
+        regions: Sequence[Sequence[int]] | None = None,
+        ignore_label: int | None = None,
+        weights: Mapping[str, float] | None = None,
+    ) -> None:
+        super().__init__()
+        if preset not in ("fast", "paper"):
+            raise UserError(f"preset is {preset!r}; choose fast or paper.")
+        self.weights = {**self.WEIGHTS, **(weights or {})}
+        if unknown := self.weights.keys() - self.WEIGHTS.keys():
+            raise UserError(f"The loss has no term {', '.join(sorted(unknown))}. It has {', '.join(self.WEIGHTS)}.")
+        self.preset, self.regions, self.ignore_label = preset, regions, ignore_label
+
+    def forward(self, outputs: Tensor | Mapping[str, Tensor], masks: Tensor) -> Tensor:
+        terms = self.terms(outputs, masks)
+        return sum((self.weights[name] * term for name, term in terms.items()), terms["main"].new_zeros(()))
+
+    def terms(self, outputs: Tensor | Mapping[str, Tensor], masks: Tensor) -> dict[str, Tensor]:
+        """Each term before its weight."""
+        maps = {"logits": outputs} if isinstance(outputs, Tensor) else outputs
+        target = Target.from_masks(masks, maps["logits"].shape[1], self.regions, self.ignore_label)
+        return self.own_terms(maps, target) | control_terms(maps, target)
+
+    def own_terms(self, maps: Mapping[str, Tensor], target: Target) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+
+def control_terms(maps: Mapping[str, Tensor], target: Target) -> dict[str, Tensor]:
+    """SMN's L2 and L3, for any network with control neurons. Densities are compared over the labelled area."""
+    if "activation_maps" not in maps:
+        return {}
+    activation, extent = maps["activation_maps"].float(), maps["extent"].tolist()
+    coarse = target.pooled(activation.shape[2:], extent)
+    excess = (probabilities(activation, target.exclusive) * coarse.known - coarse.shares).flatten(2).sum(2)
+    return {
+        "similarity": similarity_loss(maps["logits"], activation, extent[0] // activation.shape[2], target.exclusive),
+        "density": (excess / coarse.known.flatten(2).sum(2).clamp_min(1e-6)).norm(dim=1).mean(),
+    }
