@@ -13,7 +13,7 @@ from monai_tauflow.training.batches import Batches
 
 
 class PseudoDice:
-    """The crops are the same at every call, so a change in the score is a change in the network."""
+    """Every call draws its batches from the start of one fixed sequence, so that scores can be compared."""
 
     def __init__(self, network: nn.Module, loss: nn.Module, batches: Batches, labels: Labels) -> None:
         self.network, self.loss, self.batches, self.labels = network, loss, batches, labels

@@ -113,6 +113,8 @@ class RecipeTrainer(nnUNetTrainer):
         # nnU-Net's predictor fails on an empty tuple.
         self.inference_allowed_mirroring_axes = tuple(self.recipe.averaged_flips(augmentation)) or None
         learner = Learner(self.network, self.loss, self.optimizer, self.device)
+        if len(patch) == 3 and self.device.type == "cpu":
+            learner.dtype = torch.float32  # in bf16, a 3D kernel deeper than its map gets a wrong gradient there
         self.run = Run(
             self.recipe, learner, as_cases(volumes, len(patch), ignore), augmentation, self.budget, self.seed
         )
