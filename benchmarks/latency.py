@@ -1,6 +1,8 @@
-"""The networks' latency in ONNX Runtime against nnU-Net's 2D network: one thread, one 224² image, interleaved.
+"""The networks' latency against nnU-Net's 2D network: one thread, one 224² image, interleaved.
 
-Usage: python benchmarks/latency.py [--model BUNDLE] [--peer NAME=FILE.onnx ...]
+Each runs in ONNX Runtime unless its row says PyTorch. The weights are random, which changes no timing.
+
+Usage: python benchmarks/latency.py [--peer NAME=FILE.onnx ...]
 """
 
 import argparse
@@ -11,13 +13,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
+import torch
 from dynamic_network_architectures.architectures.unet import PlainConvUNet
 from torch import nn
 
-from monai_tauflow.bundle.models import load_model
+from monai_tauflow.bundle.spec import Adaptation
 from monai_tauflow.export import write_onnx
-from monai_tauflow.networks import TauFlow, for_inference
+from monai_tauflow.inferers.adaptation import fit
+from monai_tauflow.inferers.onnx_engine import open_session
+from monai_tauflow.networks import SMN, TauFlow, for_inference
 
 SHAPE = (3, 224, 224)
 PEER = "nnU-Net 2D"
@@ -56,23 +60,32 @@ def interleaved(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[
 
 
 def print_ratios(seconds: Mapping[str, list[float]]) -> None:
-    print(f"{'':28}{'median ms':>10}   times faster than {PEER} (median, quartiles)")
+    print(f"{'':38}{'median ms':>10}   times faster than {PEER} (median, quartiles)")
     for name, times in seconds.items():
         low, middle, high = np.percentile(np.divide(seconds[PEER], times), [25, 50, 75])
-        print(f"{name:28}{1e3 * statistics.median(times):10.2f}   {middle:.1f} ({low:.1f} to {high:.1f})")
+        print(f"{name:38}{1e3 * statistics.median(times):10.2f}   {middle:.1f} ({low:.1f} to {high:.1f})")
 
 
 def one_pass(path: Path) -> Callable[[], object]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = open_session(path, threads=1)
     feed = {session.get_inputs()[0].name: np.random.default_rng(0).standard_normal((1, *SHAPE), np.float32)}
     return lambda: session.run(None, feed)
 
 
+def in_pytorch() -> dict[str, Callable[[], object]]:
+    """Adaptation runs in PyTorch alone, so the peer is timed there as well."""
+    torch.set_num_threads(1)
+    image = torch.randn(1, *SHAPE).to(memory_format=torch.channels_last)
+    peer, smn = for_inference(nnunet_2d()), for_inference(SMN(2, 3, 2), fold=False)
+    return {
+        f"{PEER}, PyTorch": lambda: peer(image),
+        "SMN fast, statistics, PyTorch": lambda: fit(smn, image, Adaptation(variance=0.4)),
+        "SMN fast, those and 5 steps, PyTorch": lambda: fit(smn, image, Adaptation(variance=0.4, steps=5)),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", help="a trained RGB model to time as well")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=FILE", help="another network, as ONNX")
     parser.add_argument("--rounds", type=int, default=40)
     arguments = parser.parse_args()
@@ -81,9 +94,8 @@ def main() -> None:
         "TauFlow fast": for_inference(TauFlow(2, 3, 2)),
         "TauFlow fast, no sequence": for_inference(TauFlow(2, 3, 2, sequence=False)),
         "TauFlow paper": for_inference(TauFlow(2, 3, 2, "paper")),
+        "SMN fast, not adapting": for_inference(SMN(2, 3, 2)),
     }
-    if arguments.model:
-        networks[arguments.model] = for_inference(load_model(arguments.model)[1][0])
     calls = {}
     with tempfile.TemporaryDirectory() as scratch:
         for name, network in networks.items():
@@ -91,7 +103,7 @@ def main() -> None:
             write_onnx(network, Path(scratch, "network.onnx"), SHAPE)
             calls[name] = one_pass(Path(scratch, "network.onnx"))
     calls |= {name: one_pass(Path(file)) for name, file in (peer.split("=", 1) for peer in arguments.peer)}
-    print_ratios(interleaved(calls, arguments.rounds))
+    print_ratios(interleaved(calls | in_pytorch(), arguments.rounds))
 
 
 if __name__ == "__main__":

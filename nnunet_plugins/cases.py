@@ -1,7 +1,6 @@
 """nnU-Net's preprocessed cases, in the form that the recipe trains on."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -11,8 +10,6 @@ from monai_tauflow.errors import UserError
 from monai_tauflow.training import planning
 from monai_tauflow.training.batches import Augmentation, Case
 from monai_tauflow.training.recipe import Recipe
-
-UPRIGHT_ROTATION = 15  # degrees, for slices that have a direction
 
 
 def load_volumes(dataset: nnUNetBaseDataset) -> list[Case]:
@@ -43,11 +40,6 @@ def choose_augmentation(
     volumes: Sequence[Case], ignore: int | None, patch: Sequence[int], recipe: Recipe
 ) -> Augmentation:
     """The recipe's choice. A sample of slices can miss a small one-sided organ, so whole volumes may veto a flip."""
-    augmentation = planning.choose_augmentation(as_cases(volumes, len(patch), ignore), ignore, patch, recipe)
-    if len(patch) == 3 or all(len(mask) == 1 for _, mask in volumes):
-        return augmentation
-    allowed = planning.choose_flips(volumes, ignore)
-    flips = [axis for axis in augmentation.flips if axis + 1 in allowed]
-    if flips == augmentation.flips:
-        return augmentation
-    return replace(augmentation, flips=flips, rotation=min(augmentation.rotation, UPRIGHT_ROTATION))
+    sliced = len(patch) == 2 and any(len(mask) > 1 for _, mask in volumes)
+    allowed = [axis - 1 for axis in planning.choose_flips(volumes, ignore)] if sliced else range(3)
+    return planning.choose_augmentation(as_cases(volumes, len(patch), ignore), ignore, patch, recipe, allowed)

@@ -1,4 +1,4 @@
-"""A run's length, from the environment: nnU-Net's commands take no options of a trainer's own."""
+"""Options from the environment: nnU-Net's commands take no options of a trainer's own."""
 
 import os
 
@@ -6,6 +6,14 @@ from monai_tauflow.errors import UserError
 from monai_tauflow.training.budget import Budget
 
 MINUTES, STEPS = "TAUFLOW_MINUTES", "TAUFLOW_STEPS"
+ADAPT = "TAUFLOW_ADAPT"
+
+
+def read_adapt(default: bool) -> bool:
+    value = os.environ.get(ADAPT)
+    if value and value not in ("0", "1"):
+        raise UserError(f"{ADAPT} is {value!r}. Set it to 0 or 1.")
+    return value == "1" if value else default
 
 
 def read_budget() -> Budget | None:

@@ -15,6 +15,8 @@ SEARCH_MODULE = "nnunetv2.utilities.find_class_by_name"
 MODULES = {
     "TauFlowTrainer": "nnunet_plugins.trainers.tauflow_trainers",
     "TauFlowPaperTrainer": "nnunet_plugins.trainers.tauflow_trainers",
+    "SMNTrainer": "nnunet_plugins.trainers.smn_trainers",
+    "SMNPaperTrainer": "nnunet_plugins.trainers.smn_trainers",
     "TauFlowPlanner": "nnunet_plugins.planner",
     "resample_antialiased": "nnunet_plugins.resampling",
 }

@@ -12,7 +12,6 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import distributed, nn
 
-from monai_tauflow import networks
 from monai_tauflow.bundle.spec import SPEC_KEY
 from monai_tauflow.bundle.weights import read_tensors
 from monai_tauflow.data.dataset import read_description
@@ -25,13 +24,16 @@ from monai_tauflow.training.budget import Budget
 from monai_tauflow.training.optimizer import MuonAdamW
 from monai_tauflow.training.recipe import Learner, Recipe
 from monai_tauflow.training.run import Run
+from monai_tauflow.training.tuning import ADAPTING_COST, Tuning
 from monai_tauflow.training.workflow import CHECKPOINT_SECONDS, EXIT_SECONDS
+from nnunet_plugins.adapting import NETWORKS
 from nnunet_plugins.cases import as_cases, choose_augmentation, load_volumes
-from nnunet_plugins.environment import read_budget, resumed_budget
+from nnunet_plugins.environment import read_adapt, read_budget, resumed_budget
 from nnunet_plugins.progress import ProgressPlot
 from nnunet_plugins.pseudo_dice import PseudoDice, mean_dice
 from nnunet_plugins.validation import Validation
 
+REGIONS_KEY = "tauflow_regions"
 EPOCH_SHARE = 0.1
 STEPS_PER_PSEUDO_BATCH, MOST_PSEUDO_BATCHES = 20, 8
 
@@ -60,6 +62,8 @@ class RecipeTrainer(nnUNetTrainer):
         self.budget = read_budget() or Budget()
         super().__init__(plans, configuration, fold, dataset_json, choose_device(device))
         _, self.labels = read_description(Path(self.preprocessed_dataset_folder_base))
+        # Prediction rebuilds the network from the results folder's copy of the plans, without the labels.
+        self.plans_manager.plans[REGIONS_KEY] = self.labels.has_regions
         self.seed = 0 if fold == "all" else int(fold)
         self.enable_deep_supervision, self.grad_scaler = False, None  # the network and the Learner see to both
         self.initial_lr, self.weight_decay = self.recipe.rate, self.recipe.weight_decay
@@ -77,9 +81,9 @@ class RecipeTrainer(nnUNetTrainer):
         num_output_channels: int,
         enable_deep_supervision: bool = True,
     ) -> nn.Module:
-        dims = len(configuration_manager.patch_size)
-        arguments = cls.recipe.network_args(dims, num_input_channels, num_output_channels)
-        return to_channels_last(getattr(networks, cls.recipe.network)(**arguments))
+        dims, regions = len(configuration_manager.patch_size), plans_manager.plans.get(REGIONS_KEY, False)
+        arguments = cls.recipe.network_args(dims, num_input_channels, num_output_channels, regions)
+        return to_channels_last(NETWORKS[cls.recipe.network](read_adapt(cls.recipe.adapts), **arguments))
 
     def initialize(self) -> None:
         with torch.random.fork_rng([]):
@@ -113,8 +117,6 @@ class RecipeTrainer(nnUNetTrainer):
         # nnU-Net's predictor fails on an empty tuple.
         self.inference_allowed_mirroring_axes = tuple(self.recipe.averaged_flips(augmentation)) or None
         learner = Learner(self.network, self.loss, self.optimizer, self.device)
-        if len(patch) == 3 and self.device.type == "cpu":
-            learner.dtype = torch.float32  # in bf16, a 3D kernel deeper than its map gets a wrong gradient there
         self.run = Run(
             self.recipe, learner, as_cases(volumes, len(patch), ignore), augmentation, self.budget, self.seed
         )
@@ -122,6 +124,7 @@ class RecipeTrainer(nnUNetTrainer):
         held_out = as_cases(volumes if self.fold == "all" else load_volumes(self.validation_set), len(patch), ignore)
         crops = Batches(held_out, Augmentation(augmentation.crop), self.batch_size, self.seed, self.device)
         self.pseudo_dice = PseudoDice(self.network, self.loss, crops, self.labels)
+        self.tuning = Tuning(held_out, self.labels, patch, self.budget)
         self.print_to_log_file(f"Training {self.recipe.network} for {self.budget} in {learner.dtype}: {augmentation}")
         return self.run.batches, crops
 
@@ -142,6 +145,7 @@ class RecipeTrainer(nnUNetTrainer):
         if self.run.best_weights is not None:
             self.score()
             self.run.finish(self.network)
+        self.network.stored.value = self.tuning.choose(self.network, self.print_to_log_file)
         self.finished = True
         self.plot.draw(self.output_folder)
         self.on_train_end()
@@ -171,10 +175,17 @@ class RecipeTrainer(nnUNetTrainer):
         """The time from the end of the schedule to that of the command, measured by a rehearsal."""
         # nnU-Net tells a trainer of --npz only after the training.
         validation = Validation(self, self.validation_set, "--npz" in sys.argv).estimate_seconds()
+        validation *= ADAPTING_COST if self.network.adapt else 1
         batch = min(seconds_of(lambda: self.pseudo_dice.count(1)) for _ in range(2))
         plot = seconds_of(lambda: self.plot.draw(self.output_folder))
         # The last step, which costs about three predicted batches, may begin just before the deadline.
-        seconds = validation + (3 + MOST_PSEUDO_BATCHES) * batch + plot + EXIT_SECONDS
+        seconds = (
+            self.tuning.estimate_seconds(self.network)
+            + validation
+            + (3 + MOST_PSEUDO_BATCHES) * batch
+            + plot
+            + EXIT_SECONDS
+        )
         self.print_to_log_file(f"Keeping {seconds:.0f} s for the final validation.")
         return seconds
 
@@ -194,7 +205,10 @@ class RecipeTrainer(nnUNetTrainer):
         dims = len(self.configuration_manager.patch_size)
         checkpoint[SPEC_KEY] = {
             "network": self.recipe.network,
-            "network_args": self.recipe.network_args(dims, self.num_input_channels, self.labels.heads),
+            "network_args": self.recipe.network_args(
+                dims, self.num_input_channels, self.labels.heads, self.labels.has_regions
+            ),
+            "adapt": self.recipe.adapts,
             "length": [self.budget.minutes, self.budget.steps],
             "run": self.run.state_dict(),
             "finished": self.finished,

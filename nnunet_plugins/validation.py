@@ -34,7 +34,7 @@ class Validation:
         self.references = Path(trainer.preprocessed_dataset_folder_base, "gt_segmentations")
         self.predictor = nnUNetPredictor(device=trainer.device, allow_tqdm=False)
         self.predictor.manual_initialization(
-            for_inference(trainer.network),
+            for_inference(trainer.network, fold=not trainer.network.adapting),
             self.plans,
             self.configuration,
             None,

@@ -89,8 +89,8 @@ def test_a_save_that_fails_never_pairs_new_weights_with_another_spec(model, weig
     ("change", "cause"),
     [
         ({"format_version": 2}, "version 2"),
-        ({"network": "for_inference"}, "none of TauFlow"),
-        ({"network": "torch.nn.Identity"}, "none of TauFlow"),
+        ({"network": "for_inference"}, "none of SMN, TauFlow"),
+        ({"network": "torch.nn.Identity"}, "none of SMN, TauFlow"),
         ({"network_args": {}}, "cannot be built"),
         ({"network_args": SPEC.network_args | {"auxiliary": False}}, "model.pt does not fit"),
         ({"folds": ["0", "1", "2"]}, "lacks .*model_2.pt"),

@@ -1,4 +1,5 @@
 import inspect
+from functools import partial
 
 import pytest
 import torch
@@ -8,9 +9,10 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from monai_tauflow.errors import UserError
-from monai_tauflow.losses import TauFlowLoss
-from monai_tauflow.networks import TauFlow, for_inference
+from monai_tauflow.losses import SMNLoss, TauFlowLoss
+from monai_tauflow.networks import SMN, TauFlow, for_inference
 
+NETWORKS = [TauFlow, SMN, partial(TauFlow, control=True)]
 SWITCHES = [
     {"sequence": False},
     {"auxiliary": False},
@@ -32,14 +34,16 @@ def size(network):
 
 def without_gradient(network, dims):
     shape = (33, 48, 40)[-dims:] if len(network.decoder) > 2 else (9, 16, 12)[-dims:]
-    TauFlowLoss()(network(torch.randn(2, 2, *shape)), torch.randint(3, (2, 1, *shape))).backward()
+    loss = SMNLoss() if isinstance(network, SMN) else TauFlowLoss()
+    loss(network(torch.randn(2, 2, *shape)), torch.randint(3, (2, 1, *shape))).backward()
     return [name for name, weight in network.named_parameters() if weight.grad is None or not weight.grad.any()]
 
 
 @pytest.mark.parametrize("dims", [2, 3])
 @pytest.mark.parametrize("preset", ["fast", "paper"])
-def test_every_parameter_gets_a_gradient(dims, preset):
-    assert without_gradient(TauFlow(dims, 2, 3, preset), dims) == []
+@pytest.mark.parametrize("build", NETWORKS)
+def test_every_parameter_gets_a_gradient(build, dims, preset):
+    assert without_gradient(build(dims, 2, 3, preset), dims) == []
 
 
 @pytest.mark.parametrize("switches", SWITCHES, ids=str)
@@ -60,11 +64,11 @@ def test_stdp_can_be_switched_off():
     st.lists(st.integers(1, 40), min_size=2, max_size=3),
     st.integers(1, 5),
     st.integers(1, 7),
-    st.sampled_from(["fast", "paper"]),
+    st.sampled_from([*NETWORKS, partial(TauFlow, preset="paper")]),
 )
-def test_any_size_channels_and_classes(shape, channels, classes, preset):
+def test_any_size_channels_and_classes(shape, channels, classes, build):
     with torch.inference_mode():
-        logits = TauFlow(len(shape), channels, classes, preset).eval()(torch.randn(1, channels, *shape))
+        logits = build(len(shape), channels, classes).eval()(torch.randn(1, channels, *shape))
     assert logits.shape == (1, classes, *shape)
     assert logits.isfinite().all()
 
@@ -80,8 +84,9 @@ def test_the_presets_keep_to_their_sizes():
 
 
 @pytest.mark.parametrize("dims", [2, 3])
-def test_folding_and_batching_change_nothing(dims):
-    network, images = TauFlow(dims, 2, 3), torch.randn(3, 2, *(20, 40, 50)[-dims:])
+@pytest.mark.parametrize("build", NETWORKS)
+def test_folding_and_batching_change_nothing(build, dims):
+    network, images = build(dims, 2, 3), torch.randn(3, 2, *(20, 40, 50)[-dims:])
     network(images * 2 + 1)  # moves the running statistics
     folded = for_inference(network)
     assert network.training
@@ -93,8 +98,9 @@ def test_labels_cannot_enter_the_network():
     assert list(inspect.signature(TauFlow.forward).parameters) == ["self", "image"]
 
 
-def test_whatever_depends_on_the_classes_is_marked_for_nnunet():
-    two, five = (TauFlow(2, 3, classes).state_dict() for classes in (2, 5))
+@pytest.mark.parametrize("build", NETWORKS)
+def test_whatever_depends_on_the_classes_is_marked_for_nnunet(build):
+    two, five = (build(2, 3, classes).state_dict() for classes in (2, 5))
     assert {key for key in two if two[key].shape != five[key].shape} == {key for key in two if ".seg_layers." in key}
 
 

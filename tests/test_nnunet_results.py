@@ -12,6 +12,7 @@ from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPre
 from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
 from monai_tauflow.bundle import build_network, load_model, read_spec
+from monai_tauflow.bundle.nnunet import ADAPTATION_KEY
 from monai_tauflow.data.labels import Labels
 from monai_tauflow.data.preparation import prepare
 from monai_tauflow.errors import UserError
@@ -55,12 +56,12 @@ def write_results(folder, labels=CLASSES, folds=("0",), flips=(0, 1), plans=(), 
         (folder / f"fold_{fold}").mkdir(parents=True)
         weights.append(lively_network(spec, seed).state_dict())
         content = {
-            "network_weights": weights[-1],
+            "network_weights": {**weights[-1], ADAPTATION_KEY: {}},
             "logging": {"dice": [[np.float32(0.5)], np.float64(0.5)], "steps": [np.int64(3)]},
             "init_args": {"configuration": "mine", "device": torch.device("cpu")},
             "trainer_name": "TauFlowTrainer",
             "inference_allowed_mirroring_axes": flips,
-            "tauflow": {"network": spec.network, "network_args": spec.network_args},
+            "tauflow": {"network": spec.network, "network_args": spec.network_args, "adapt": False},
             **dict(checkpoint),
         }
         kept = {key: value for key, value in content.items() if value is not ...}
@@ -133,7 +134,7 @@ def test_results_become_a_bundle(tmp_path, tauflow):
     [
         ({"checkpoint": {"tauflow": ..., "trainer_name": "nnUNetTrainer"}}, "the trainer nnUNetTrainer"),
         ({"checkpoint": {"logging": Fraction(1, 2)}}, "more than weights"),
-        ({"checkpoint": {"network_weights": {}}}, "does not fit"),
+        ({"checkpoint": {"network_weights": {ADAPTATION_KEY: {}}}}, "does not fit"),
         ({"checkpoint": {"init_args": ...}}, "init_args"),
         ({"plans": {"image_reader_writer": "SimpleITKIO"}}, "the reader SimpleITKIO"),
         ({"plans": {"transpose_forward": [0, 2, 1]}}, "transposed"),

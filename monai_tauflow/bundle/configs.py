@@ -135,22 +135,24 @@ def _inference(spec: ModelSpec) -> dict[str, Any]:
         return {"_target_": "Compose", "transforms": transforms}
 
     return {
-        "imports": ["$import monai_tauflow.networks"],
+        "imports": ["$import monai_tauflow.networks", "$import monai_tauflow.inferers"],
         "bundle_root": ".",
         "dataset_dir": None,
         "output_dir": "$str(@bundle_root) + '/eval'",
         "device": None,
         "overwrite": False,
-        "spec": {"_target_": f"{STAGES}.bundle_spec", "bundle": "@bundle_root"},
+        "adapt": None,
+        "spec": {"_target_": f"{STAGES}.bundle_spec", "bundle": "@bundle_root", "adapt": "@adapt"},
         "network_def": {"_target_": spec.network, **escape(spec.network_args)},
         "network": {
             "_target_": f"{STAGES}.trained_network",
             "bundle": "@bundle_root",
             "network": "@network_def",
+            "spec": "@spec",
             "device": "@device",
         },
         "preprocessing": stages("ReadImaged", "Prepared"),
-        "inferer": {"_target_": f"{STAGES}.TiledInferer", "spec": "@spec"},
+        "inferer": {"_target_": "SMNInferer", "spec": "@spec"},
         "postprocessing": stages("Restored"),
         "prediction": {
             "_target_": f"{WORKFLOWS}.BundlePrediction",

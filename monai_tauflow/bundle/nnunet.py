@@ -1,10 +1,12 @@
 """An nnU-Net results folder as one of our models. What the predictor would not reproduce is refused."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
+from statistics import mode
 from typing import TYPE_CHECKING, Any
 
-from monai_tauflow.bundle.spec import SPEC_KEY, ModelSpec, Normalization, Preparation, Tiling
+from monai_tauflow.bundle.spec import SPEC_KEY, Adaptation, ModelSpec, Normalization, Preparation, Tiling
 from monai_tauflow.bundle.weights import build_network, read_tensors, with_weights
 from monai_tauflow.data.dataset import read_description
 from monai_tauflow.errors import UserError
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 CHECKPOINT = "checkpoint_final.pth"
+ADAPTATION_KEY = "tuned.seg_layers._extra_state"
 STOCK_RESAMPLING = "resample_data_or_seg_to_shape"
 
 
@@ -40,6 +43,7 @@ def load_results(folder: Path) -> tuple[ModelSpec, list["nn.Module"]]:
     try:
         spec, *others = (_spec(root, checkpoint, folds) for checkpoint in checkpoints)
         weights = [checkpoint["network_weights"] for checkpoint in checkpoints]
+        adaptation = mode(Adaptation(**state.pop(ADAPTATION_KEY)) for state in weights)  # folds may choose differently
     except Unreproducible as error:
         raise UserError(f"{folder} uses {error}, which tauflow cannot reproduce. Use nnUNetv2_predict.") from error
     except UserError:
@@ -50,6 +54,7 @@ def load_results(folder: Path) -> tuple[ModelSpec, list["nn.Module"]]:
         raise UserError(f"The folds in {folder} differ in their network or flips. Give one fold's folder.")
     log.info("Read fold(s) %s of %s", ", ".join(folds), root)
     network = build_network(spec)
+    spec = replace(spec, adaptation=adaptation)
     return spec, [with_weights(network, state, path) for state, path in zip(weights, files, strict=True)]
 
 
@@ -75,6 +80,7 @@ def _spec(root: Path, checkpoint: dict[str, Any], folds: list[str]) -> ModelSpec
             flips=[int(axis) for axis in checkpoint.get("inference_allowed_mirroring_axes") or ()],
         ),
         folds=folds,
+        adapt=checkpoint[SPEC_KEY]["adapt"],
         terms=" ".join(str(description[key]) for key in ("reference", "licence", "license") if description.get(key)),
     )
 

@@ -20,6 +20,8 @@ def untrained(network: str, data: Layout) -> ModelSpec:
 SHIPPED = {
     "tauflow_glas": untrained("TauFlow", LAYOUTS["glas"]),
     "tauflow_monuseg": untrained("TauFlow", LAYOUTS["monuseg"]),
+    "smn_busi": untrained("SMN", LAYOUTS["busi"]),
+    "smn_lgg": untrained("SMN", LAYOUTS["lgg"]),
 }
 
 if __name__ == "__main__":

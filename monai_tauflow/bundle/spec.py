@@ -1,6 +1,6 @@
 """All that prediction needs to know of a model, as stored under `tauflow` in a bundle's metadata."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ SPEC_KEY = "tauflow"
 
 def _require(holds: bool, rule: str) -> None:
     if not holds:
-        raise ValueError(rule)
+        raise UserError(rule)
 
 
 def _is_shape(lengths: list[int]) -> bool:
@@ -88,6 +88,51 @@ class Tiling:
 
 
 @dataclass(frozen=True)
+class Adaptation:
+    """How a network adapts to each case. The defaults adapt nothing, and are false.
+
+    Args:
+        mean: the share of the case's own mean in every BatchNorm.
+        variance: the share of its own variance.
+        steps: of SMN's Algorithm 1, on the control neurons' matrix M.
+        rate: the largest change of an entry of M in one step.
+        tolerance: the change in the loss below which the steps stop early.
+        prune: entries of M that are no larger than this count as zero.
+        bits: M is rounded to this many binary places.
+    """
+
+    mean: float = 0.0
+    variance: float = 0.0
+    steps: int = 0
+    rate: float = 0.2
+    tolerance: float = 0.0
+    prune: float = 0.0
+    bits: int | None = None
+
+    def __post_init__(self) -> None:
+        _require(0 <= self.mean <= 1 and 0 <= self.variance <= 1, "mean and variance are shares from 0 to 1")
+        _require(isinstance(self.steps, int) and 0 <= self.steps <= 100, "steps must be a whole number from 0 to 100")
+        _require(
+            self.rate > 0 and self.tolerance >= 0 and self.prune >= 0, "rate must be positive, and no limit negative"
+        )
+        _require(self.bits is None or self.bits in range(24), "bits must be a whole number from 0 to 23")
+
+    @property
+    def changes_matrix(self) -> bool:
+        return bool(self.steps or self.prune) or self.bits is not None
+
+    def __bool__(self) -> bool:
+        return bool(self.mean or self.variance) or self.changes_matrix
+
+    def __str__(self) -> str:
+        plain = asdict(Adaptation())
+        return ", ".join(f"{key} {value:g}" for key, value in asdict(self).items() if value != plain[key]) or "none"
+
+
+ADAPTATIONS = {"published": Adaptation(steps=5), "statistics": Adaptation(variance=0.4)}
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """A model without its weights.
 
@@ -97,6 +142,8 @@ class ModelSpec:
         channels: the name of each input channel.
         folds: the folds whose networks' logits are averaged; one weights file each.
         terms: the training data's credit and terms of use.
+        adaptation: the settings that training chose.
+        adapt: whether prediction uses them unasked.
     """
 
     network: str
@@ -107,6 +154,8 @@ class ModelSpec:
     tiling: Tiling
     folds: list[str] = field(default_factory=lambda: ["all"])
     terms: str = ""
+    adaptation: Adaptation = field(default_factory=Adaptation)
+    adapt: bool = False
 
     def __post_init__(self) -> None:
         _require(len(self.preparation.normalization) == len(self.channels), "each channel needs one normalization")
@@ -115,6 +164,18 @@ class ModelSpec:
         for argument, count in (("in_channels", len(self.channels)), ("out_channels", self.labels.heads)):
             _require(self.network_args.get(argument, count) == count, f"the network's {argument} must be {count}")
         _require(len(self.folds) > 0, "there must be at least one fold")
+
+    @property
+    def in_use(self) -> Adaptation:
+        return self.adaptation if self.adapt else Adaptation()
+
+    def adapting(self, adapt: bool | str | Adaptation | None) -> "ModelSpec":
+        """With its own adaptation on or off, or with another, given as settings or by name. None changes nothing."""
+        if adapt is None or isinstance(adapt, bool):
+            return self if adapt is None else replace(self, adapt=adapt)
+        if isinstance(adapt, str) and adapt not in ADAPTATIONS:
+            raise UserError(f"There is no adaptation {adapt!r}. Choose {' or '.join(ADAPTATIONS)}.")
+        return replace(self, adapt=True, adaptation=ADAPTATIONS[adapt] if isinstance(adapt, str) else adapt)
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -130,6 +191,7 @@ class ModelSpec:
         fields["preparation"] = Preparation(**preparation)
         fields["labels"] = Labels(**fields["labels"])
         fields["tiling"] = Tiling(**fields["tiling"])
+        fields["adaptation"] = Adaptation(**fields["adaptation"])
         return cls(**fields)
 
 

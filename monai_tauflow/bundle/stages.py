@@ -1,11 +1,10 @@
-"""The predictor's stages as the transforms, inferer and network that a bundle's configs name."""
+"""The predictor's stages as the transforms and network that a bundle's configs name."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from monai.inferers import Inferer
 from monai.transforms import Transform
 from monai.utils import ensure_tuple
 from torch import nn
@@ -14,17 +13,17 @@ from monai_tauflow.bundle.folder import load_bundle, read_spec
 from monai_tauflow.bundle.spec import ModelSpec
 from monai_tauflow.data.images import read_image
 from monai_tauflow.data.preparation import prepare, restore
-from monai_tauflow.inferers import Predictor
-from monai_tauflow.inferers.torch_engine import Ensemble, TorchEngine, choose_device
+from monai_tauflow.inferers.torch_engine import Ensemble, choose_device
 
 
-def bundle_spec(bundle: str | Path) -> ModelSpec:
-    return read_spec(Path(str(bundle)))
+def bundle_spec(bundle: str | Path, adapt: bool | str | None = None) -> ModelSpec:
+    """MONAI's command line passes `true` and `false` as text."""
+    return read_spec(Path(str(bundle))).adapting({"true": True, "false": False}.get(str(adapt).lower(), adapt))
 
 
-def trained_network(bundle: str | Path, network: nn.Module, device: str | None = None) -> nn.Module:
+def trained_network(bundle: str | Path, network: nn.Module, spec: ModelSpec, device: str | None = None) -> nn.Module:
     """The mean of the bundle's folds, each a copy of `network` with that fold's weights."""
-    return Ensemble(load_bundle(Path(str(bundle)), network)[1]).to(choose_device(device))
+    return Ensemble(load_bundle(Path(str(bundle)), network)[1], fold=not spec.in_use).to(choose_device(device))
 
 
 class Stage(Transform):
@@ -53,14 +52,3 @@ class Restored(Stage):
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         return {**data, "pred": restore(data["pred"].numpy(force=True), data["placement"], self.spec.labels)}
-
-
-class TiledInferer(Inferer):
-    """Takes prepared images (N, C, *spatial) to logits, with the spec's windows and flips, where the network is."""
-
-    def __init__(self, spec: ModelSpec) -> None:
-        self.spec = spec
-
-    def __call__(self, inputs: torch.Tensor, network: nn.Module) -> torch.Tensor:  # type: ignore[override]
-        predictor = Predictor(self.spec, TorchEngine(network, next(network.parameters()).device))
-        return torch.stack([torch.from_numpy(predictor.infer(image)) for image in inputs.numpy(force=True)])

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -13,8 +13,10 @@ from monai_tauflow.errors import UserError
 if TYPE_CHECKING:
     from torch import nn
 
+    from monai_tauflow.networks.segmenter import Segmenter
 
-def build_network(spec: ModelSpec) -> "nn.Module":
+
+def build_network(spec: ModelSpec) -> "Segmenter":
     """The spec's network, untrained. Only the classes of `monai_tauflow.networks` can be named."""
     from torch import nn
 
@@ -24,7 +26,7 @@ def build_network(spec: ModelSpec) -> "nn.Module":
     if spec.network not in known:
         raise UserError(f"The model's network, {spec.network!r}, is none of {', '.join(known)}. Update monai-tauflow.")
     try:
-        return known[spec.network](**spec.network_args)
+        return cast("Segmenter", known[spec.network](**spec.network_args))
     except (TypeError, ValueError) as error:
         cause = str(error).rstrip(".")
         raise UserError(f"{spec.network} cannot be built from the model's network_args: {cause}.") from error

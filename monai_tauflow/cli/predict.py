@@ -10,6 +10,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a bundle's folder or name, nnU-Net's results, or an .onnx file")
     parser.add_argument("inputs", metavar="INPUT", type=Path, nargs="+", help="an image, or a folder of images")
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="the folder for the masks")
+    adapting = parser.add_mutually_exclusive_group()
+    adapting.add_argument(
+        "--adapt",
+        action=argparse.BooleanOptionalAction,
+        help="adapt to each image as training chose (default: SMN does, TauFlow does not)",
+    )
+    adapting.add_argument(
+        "--adaptation", dest="adapt", choices=["published", "statistics"], help="adapt in this one way instead"
+    )
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: CUDA if there is one, else the CPU)")
     parser.add_argument("--overwrite", action="store_true", help="replace masks that are already there")
 
@@ -20,5 +29,5 @@ def run(arguments: argparse.Namespace) -> None:
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from monai_tauflow.inferers import Predictor, predict_files
 
-    predictor = Predictor.load(arguments.model, arguments.device)
+    predictor = Predictor.load(arguments.model, arguments.device, arguments.adapt)
     predict_files(predictor, arguments.inputs, arguments.out, arguments.overwrite)

@@ -1,5 +1,12 @@
 import argparse
+import json
 from pathlib import Path
+
+
+def json_object(text: str) -> dict:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError(text)
+    return value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,6 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--size", metavar="N", type=int, help="work at NxN (default: a scale chosen from the data)")
     parser.add_argument("--fold", metavar="K|all", help="validate on fold K of 5, or train on all (default: a tenth)")
     parser.add_argument("--seed", metavar="N", type=int, default=0)
+    parser.add_argument(
+        "--network-args", metavar="JSON", type=json_object, help='the network\'s switches, such as {"attention": false}'
+    )
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: CUDA if there is one, else the CPU)")
     parser.add_argument("--overwrite", action="store_true", help="start again, and replace a model that is there")
 

@@ -28,7 +28,6 @@ from monai_tauflow.files import is_occupied, refuse_to_overwrite, whole_or_nothi
 log = logging.getLogger(__name__)
 
 _PARTS = {"imagesTr", "labelsTr", "imagesTs", "labelsTs", "dataset.json", "splits_final.json"}
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 @dataclass(frozen=True)
@@ -213,9 +212,7 @@ def _channel_names(cases: Mapping[str, Case], found: Mapping[str, _Findings]) ->
 
 
 def _write(case: Case, folder: Path, testing: set[str], channels: int, code: MaskCode, ending: str) -> None:
-    image = read_image(case.images, None if channels == 1 else channels)
-    if channels == 1 and len(image) == 3:  # a grey layout may have coloured marks
-        image = image[:1] if is_grey(image) else np.einsum("c,cyx->yx", _LUMA, image).round().astype(image.dtype)[None]
+    image = read_image(case.images, channels)
     if case.masks[0].suffix.lower() == ".xml":
         mask = fill_outlines([outline for path in case.masks for outline in read_outlines(path)], image.shape[1:])
     else:

@@ -37,6 +37,9 @@ def export_onnx(
         raise UserError(f"{out} cannot be the exported file. Give a file name that ends in .onnx.")
     refuse_to_overwrite(out, overwrite)
     spec, networks = load_model(model)
+    if spec.in_use:
+        log.warning("An ONNX file does not adapt: its masks are those of `tauflow predict --no-adapt`.")
+    spec = spec.adapting(False)
     images = proof_images(spec, data)
     network = Ensemble(networks)
     with whole_or_nothing(out) as scratch:
@@ -57,6 +60,7 @@ def write_onnx(network: nn.Module, path: Path, shape: Sequence[int], metadata: M
         # The newer exporter needs onnxscript, and takes many times longer.
         warnings.simplefilter("ignore", DeprecationWarning)
         warnings.filterwarnings("ignore", "Constant folding")
+        warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module="torch.nn.functional")  # size checks
         torch.onnx.export(
             network,
             (torch.zeros(1, *shape),),

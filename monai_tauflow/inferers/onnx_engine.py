@@ -19,7 +19,6 @@ MOST_THREADS = 8
 
 def open_session(path: Path, threads: int | None = None) -> "onnxruntime.InferenceSession":
     """A session on the CPU. By default it takes the cores that this process may use, up to `MOST_THREADS`."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Its official builds otherwise report usage to Microsoft.
     import onnxruntime
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,6 +1,7 @@
 """An image in, its mask out: prepare, infer, restore."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from monai_tauflow.bundle.models import is_onnx, load_model
-from monai_tauflow.bundle.spec import ModelSpec
+from monai_tauflow.bundle.spec import Adaptation, ModelSpec, Tiling
 from monai_tauflow.data.preparation import prepare, restore
 from monai_tauflow.errors import UserError
 from monai_tauflow.inferers.tiling import Tiles
@@ -16,9 +17,11 @@ from monai_tauflow.inferers.tiling import Tiles
 if TYPE_CHECKING:
     import torch
 
+log = logging.getLogger(__name__)
+
 
 class Engine(Protocol):
-    def run(self, tiles: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    def run(self, tiles: Tiles) -> Iterator[np.ndarray]:
         """Yields float32 logits for each batch. `tiles` is one whole case, and may be gone through more than once."""
 
 
@@ -35,10 +38,22 @@ class Predictor:
     engine: Engine
 
     @classmethod
-    def load(cls, model: str | Path, device: "str | torch.device | None" = None) -> "Predictor":
-        """Opens a bundle folder, a shipped bundle's name, an nnU-Net results folder or an exported `.onnx` file."""
+    def load(
+        cls, model: str | Path, device: "str | torch.device | None" = None, adapt: bool | str | Adaptation | None = None
+    ) -> "Predictor":
+        """Opens a bundle folder, a shipped bundle's name, an nnU-Net results folder or an exported `.onnx` file.
+
+        Args:
+            adapt: see `ModelSpec.adapting`. By default SMN adapts, and TauFlow does not.
+        """
         if not is_onnx(model):
-            return cls.from_networks(*load_model(model), device)
+            spec, networks = load_model(model)
+            spec = spec.adapting(adapt)
+            if adapt is True and not spec.in_use:
+                log.warning("Training found no adaptation that helps %s, so none is used.", model)
+            return cls.from_networks(spec, networks, device)
+        if adapt:
+            raise UserError(f"{model} cannot adapt. Leave adaptation out, or give the bundle instead.")
         if device is not None and str(device) != "cpu":
             raise UserError(f"{model} runs on the CPU only. Leave the device out, or give the bundle instead.")
         from monai_tauflow.inferers.onnx_engine import OnnxEngine
@@ -51,10 +66,11 @@ class Predictor:
         cls, spec: ModelSpec, networks: Sequence["torch.nn.Module"], device: "str | torch.device | None" = None
     ) -> "Predictor":
         """Averages copies of `networks`, one a fold, so training may go on with the originals."""
-        from monai_tauflow.inferers.torch_engine import Ensemble, TorchEngine, choose_device
+        from monai_tauflow.inferers.adaptation import make_engine
+        from monai_tauflow.inferers.torch_engine import Ensemble, choose_device
 
         chosen = choose_device(device)
-        return cls(spec, TorchEngine(Ensemble(networks).to(chosen), chosen))
+        return cls(spec, make_engine(Ensemble(networks, fold=not spec.in_use).to(chosen), chosen, spec.in_use))
 
     def predict(self, image: np.ndarray) -> np.ndarray:
         """Takes raw pixels (C, *spatial) to label values (*spatial)."""
@@ -67,8 +83,12 @@ class Predictor:
 
     def infer(self, prepared: np.ndarray) -> np.ndarray:
         """Takes a prepared image (C, *working) to logits (heads, *working)."""
-        tiles = Tiles(prepared, self.spec.tiling)
-        logits = tiles.merge(self.engine.run(tiles))
-        if not np.isfinite(logits).all():
-            raise UserError("The network's output is not finite. Check the image's values, or train the model again.")
-        return logits
+        return infer(self.engine, prepared, self.spec.tiling)
+
+
+def infer(engine: Engine, prepared: np.ndarray, tiling: Tiling) -> np.ndarray:
+    tiles = Tiles(prepared, tiling)
+    logits = tiles.merge(engine.run(tiles))
+    if not np.isfinite(logits).all():
+        raise UserError("The network's output is not finite. Check the image's values, or train the model again.")
+    return logits

@@ -39,6 +39,14 @@ class Tiles:
         for first in range(0, len(views), self.batch_size):
             yield np.stack(views[first : first + self.batch_size])
 
+    def overview(self, most_pixels: int) -> np.ndarray:
+        """The case as a batch: the unpadded image or, if that has too many pixels, windows from all over it."""
+        if math.prod(self.image.shape[1:]) <= most_pixels:
+            return self.image[None, :, *self.unpadded]
+        count = min(len(self.windows), max(1, most_pixels // math.prod(self.patch)))
+        chosen = np.random.default_rng(0).choice(len(self.windows), count, replace=False)
+        return np.stack([self.image[:, *self.windows[index]] for index in chosen])
+
     def merge(self, batches: Iterable[np.ndarray]) -> np.ndarray:
         """Turns the logits of each batch, in order, into the image's: (heads, *spatial)."""
         tiles = chain.from_iterable(batches)

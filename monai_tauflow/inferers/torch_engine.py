@@ -1,6 +1,7 @@
 """Running tiles in PyTorch."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 
 from monai_tauflow.errors import UserError
 from monai_tauflow.networks import for_inference
+from monai_tauflow.networks.blocks import channels_last
+from monai_tauflow.networks.segmenter import Segmenter
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -24,16 +27,24 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 class Ensemble(nn.Module):
     """The mean logits of the folds' networks. It holds copies made for inference; the originals stay as they are."""
 
-    def __init__(self, networks: Sequence[nn.Module]) -> None:
+    def __init__(self, networks: Sequence[nn.Module], fold: bool = True) -> None:
         super().__init__()
-        self.folds = nn.ModuleList(for_inference(network) for network in networks)
+        self.folds = nn.ModuleList(for_inference(network, fold) for network in networks)
         self.eval()
+
+    @property
+    def networks(self) -> list[Segmenter]:
+        return cast("list[Segmenter]", list(self.folds))
 
     def forward(self, tiles: torch.Tensor) -> torch.Tensor:
         logits = self.folds[0](tiles)
         if len(self.folds) == 1:
             return logits
         return sum((fold(tiles) for fold in self.folds[1:]), logits.float()) / len(self.folds)
+
+
+def as_batch(images: np.ndarray, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(images).to(device, memory_format=channels_last(images.ndim - 2))
 
 
 class TorchEngine:
@@ -44,7 +55,6 @@ class TorchEngine:
 
     def run(self, tiles: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         for batch in tiles:
-            layout = torch.channels_last if batch.ndim == 4 else torch.channels_last_3d
             with torch.inference_mode(), torch.autocast(self.device.type, enabled=self.device.type == "cuda"):
-                logits = self.network(torch.from_numpy(batch).to(self.device, memory_format=layout))
+                logits = self.network(as_batch(batch, self.device))
             yield logits.float().contiguous().cpu().numpy()

@@ -12,7 +12,7 @@ from monai_tauflow.losses.target import Target
 
 
 class TauFlowLoss(CompositeLoss):
-    """Eq. 18, and a term that trains the fast head. `paper` has Dice and focal loss. Arguments as in `CompositeLoss`."""
+    """Eq. 18, and the fast head's term. `paper` has Dice and focal loss. Arguments as in `CompositeLoss`."""
 
     WEIGHTS: ClassVar[dict[str, float]] = CompositeLoss.WEIGHTS | {
         "auxiliary": 0.4,

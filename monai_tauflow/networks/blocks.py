@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from monai_tauflow.networks.normalization import CaseNorm
+
 Network = TypeVar("Network", bound=nn.Module)
 
 
@@ -32,7 +34,7 @@ class ConvNorm(nn.Sequential):
     ) -> None:
         super().__init__(
             conv(dims, inputs, outputs, kernel, stride, groups, bias=False),
-            (nn.BatchNorm2d if dims == 2 else nn.BatchNorm3d)(outputs),
+            CaseNorm(outputs),
             nn.Identity() if linear else nn.ReLU(inplace=True),
         )
 
@@ -67,10 +69,10 @@ def to_channels_last(network: Network) -> Network:
     return network
 
 
-def for_inference(network: Network) -> Network:
-    """A channels-last copy in eval mode, with each BatchNorm folded into its convolution."""
+def for_inference(network: Network, fold: bool = True) -> Network:
+    """A channels-last copy in eval mode, with BatchNorm folded into the convolutions, unless it is to adapt."""
     folded = copy.deepcopy(network).eval()
     for block in folded.modules():
-        if isinstance(block, ConvNorm) and not isinstance(block[1], nn.Identity):
+        if fold and isinstance(block, ConvNorm) and not isinstance(block[1], nn.Identity):
             block[0], block[1] = fuse_conv_bn_eval(block[0], block[1]), nn.Identity()  # type: ignore[type-var,arg-type]
     return to_channels_last(folded).requires_grad_(False)

@@ -1,4 +1,4 @@
-"""SMN's shape memory (sections 3.1 to 3.3): class activation maps, densities, and the control neurons that they drive."""
+"""SMN's shape memory (sections 3.1 to 3.3): class activation maps, densities, and control neurons."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,9 @@ class ActivationMaps(nn.Module):
 
     def __init__(self, dims: int, widths: Sequence[int], classes: int) -> None:
         super().__init__()
-        self.seg_layers = nn.ModuleList(conv(dims, width, classes, bias=not index) for index, width in enumerate(widths))
+        self.seg_layers = nn.ModuleList(
+            conv(dims, width, classes, bias=not index) for index, width in enumerate(widths)
+        )
 
     def forward(self, features: list[Tensor]) -> Tensor:
         *finer, maps = (layer(x) for layer, x in zip(self.seg_layers, features[-len(self.seg_layers) :], strict=True))

@@ -41,13 +41,19 @@ class Batches:
     """`draw(step)` depends on the seed and the step alone, so a resumed run needs no stored random state."""
 
     def __init__(
-        self, cases: Sequence[Case], augmentation: Augmentation, size: int, seed: int, device: torch.device
+        self,
+        cases: Sequence[Case],
+        augmentation: Augmentation,
+        size: int,
+        seed: int,
+        device: torch.device,
+        ignore: int | None = None,
     ) -> None:
         self.cases, self.augmentation, self.size, self.seed, self.device = cases, augmentation, size, seed, device
         self.crop = np.array(augmentation.crop)
         axes = [np.linspace(-(length - 1) / 2, (length - 1) / 2, CONTROL_POINTS) for length in self.crop]
         self.lattice = np.stack(np.meshgrid(*axes, indexing="ij"), -1)
-        self.landmarks = find_landmarks(cases)
+        self.landmarks = find_landmarks(cases, ignore)
 
     def draw(self, step: int) -> tuple[Tensor, Tensor]:
         """Images, (size, channels, *crop), and masks, (size, 1, *crop). Beyond a case's edge they are 0 and −1."""
@@ -101,9 +107,10 @@ class Batches:
         images = torch.zeros(len(cases), len(cases[0][0]), *window)
         masks = torch.zeros(len(cases), 1, *window)
         for row, ((image, mask), start, length) in enumerate(zip(cases, starts, lengths, strict=True)):
-            source, target = (..., *map(slice, start, start + length)), (row, slice(None), *map(slice, length))
-            images[target] = torch.from_numpy(image[source])
-            masks[target] = torch.from_numpy(mask[source].astype(np.float32) + 1)
+            source = tuple(slice(first, first + count) for first, count in zip(start, length, strict=True))
+            target = tuple(slice(count) for count in length)
+            images[row][:, *target] = torch.from_numpy(image[:, *source])
+            masks[row][:, *target] = torch.from_numpy(mask[source].astype(np.float32) + 1)
         unit = ((2 * (flat - starts[:, None]) + 1) / window - 1)[..., ::-1].reshape(points.shape)
         return (
             images.to(self.device),
@@ -124,13 +131,13 @@ class Batches:
         return (shift * inside.flatten(2)).baddbmm_(matrix, images.flatten(2)).reshape(images.shape)
 
 
-def find_landmarks(cases: Sequence[Case], per_case: int = 32) -> list[np.ndarray]:
-    """For each label above 0, rows of a case's index and one of its pixels, so that rare classes can be sought out."""
+def find_landmarks(cases: Sequence[Case], ignore: int | None, per_case: int = 32) -> list[np.ndarray]:
+    """For each foreground label, rows of a case's index and one of its pixels, to seek out rare classes by."""
     rows: dict[int, list[np.ndarray]] = {}
     for index, (_, mask) in enumerate(cases):
-        labelled = np.flatnonzero(mask > 0)
+        labelled = np.flatnonzero((mask > 0) & (mask != ignore))
         values = mask.ravel()[labelled]
-        for value in np.flatnonzero(np.bincount(values)):
+        for value in np.flatnonzero(np.bincount(values)).tolist():
             pixels = labelled[values == value]
             chosen = pixels[np.linspace(0, len(pixels) - 1, per_case).astype(int)]
             rows.setdefault(value, []).append(

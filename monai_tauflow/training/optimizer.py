@@ -29,7 +29,8 @@ class MuonAdamW(torch.optim.AdamW):
     """
 
     def __init__(self, network: nn.Module, rate: float, muon_rate: float | None, weight_decay: float) -> None:
-        kernels, others = [], []
+        kernels: list[Tensor] = []
+        others: list[Tensor] = []
         for name, weight in network.named_parameters():
             hidden = weight.ndim > 3 and min(weight.shape[:2]) >= 8 and ".seg_layers." not in name
             (kernels if hidden and muon_rate else others).append(weight)

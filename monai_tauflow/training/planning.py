@@ -1,7 +1,7 @@
 """What the data says about how to train on it. Both hosts plan with these functions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -113,10 +113,10 @@ def _lean_alike(thumbnails: np.ndarray, axis: int) -> bool:
 
 
 def choose_augmentation(
-    cases: Sequence[Case], ignore: int | None, patch: Sequence[int], recipe: Recipe
+    cases: Sequence[Case], ignore: int | None, patch: Sequence[int], recipe: Recipe, allowed: Container[int] = range(3)
 ) -> Augmentation:
     """Takes cases on the working grid. A crop holds several structures, or most of an image that has a direction."""
-    dims, flips = len(patch), choose_flips(cases, ignore)
+    dims, flips = len(patch), [axis for axis in choose_flips(cases, ignore) if axis in allowed]
     if recipe.flips_only:
         return Augmentation([min(length, recipe.size or length) for length in patch], flips)
     free = {dims - 2, dims - 1} <= set(flips)

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from monai_tauflow import losses
 from monai_tauflow.data.labels import Labels
 from monai_tauflow.errors import UserError
+from monai_tauflow.losses.composite import CompositeLoss
 from monai_tauflow.training.batches import Augmentation
 from monai_tauflow.training.optimizer import MuonAdamW
 
 WARM_UP = 0.05
 MAX_GRADIENT_NORM = 12.0
+MOST_SKIPPED = 20
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ class Recipe:
     size: int | None = None
     flips_only: bool = False
 
-    def network_args(self, spatial_dims: int, in_channels: int, out_channels: int, regions: bool = False) -> dict[str, Any]:
+    def network_args(
+        self, spatial_dims: int, in_channels: int, out_channels: int, regions: bool = False
+    ) -> dict[str, Any]:
         return {
             "spatial_dims": spatial_dims,
             "in_channels": in_channels,
@@ -55,7 +59,12 @@ class Recipe:
         """The flips that prediction averages: those seen in training, but none for the paper, or at a volume's cost."""
         return augmentation.flips if self.preset == "fast" and len(augmentation.crop) == 2 else []
 
-    def loss(self, labels: Labels) -> nn.Module:
+    @property
+    def adapts(self) -> bool:
+        """Whether prediction adapts unasked."""
+        return self.network == "SMN"
+
+    def loss(self, labels: Labels) -> CompositeLoss:
         regions = list(labels.foreground.values()) if labels.has_regions else None
         return getattr(losses, f"{self.network}Loss")(self.preset, regions, labels.ignore)
 
@@ -71,7 +80,7 @@ class Recipe:
 
 
 RECIPES = {
-    ("tauflow", "fast"): Recipe("TauFlow", "fast", rate=4e-3, muon_rate=0.02, weight_decay=0.02),
+    ("tauflow", "fast"): Recipe("TauFlow", "fast", rate=4e-3, muon_rate=0.01, weight_decay=0.1),
     ("tauflow", "paper"): Recipe(
         "TauFlow",
         "paper",
@@ -83,7 +92,7 @@ RECIPES = {
         size=224,
         flips_only=True,
     ),
-    ("smn", "fast"): Recipe("SMN", "fast", rate=4e-3, muon_rate=0.02, weight_decay=0.02),
+    ("smn", "fast"): Recipe("SMN", "fast", rate=4e-3, muon_rate=0.01, weight_decay=0.1),
     ("smn", "paper"): Recipe("SMN", "paper", rate=1e-3, muon_rate=None, weight_decay=0.0, batch_size=32),
 }
 
@@ -94,10 +103,12 @@ def find_recipe(network: str, preset: str) -> Recipe:
     return RECIPES[key]
 
 
-def training_dtype(device: torch.device) -> torch.dtype:
+def training_dtype(device: torch.device, network: nn.Module) -> torch.dtype:
     """bf16 where the hardware has it, fp16 on older GPUs. A CPU that has to emulate bf16 is faster in fp32."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if any(isinstance(layer, nn.Conv3d) for layer in network.modules()):
+        return torch.float32  # on a CPU, PyTorch's bf16 gradient is wrong for a kernel that is deeper than its map
     features = torch.cpu.get_capabilities()
     native = device.type == "cpu" and (features.get("avx512_bf16") or features.get("amx_bf16"))
     return torch.bfloat16 if native else torch.float32
@@ -106,11 +117,11 @@ def training_dtype(device: torch.device) -> torch.dtype:
 class Learner:
     """Takes training steps in mixed precision. The network is on `device`, channels-last and in training mode."""
 
-    def __init__(self, network: nn.Module, loss: nn.Module, optimizer: MuonAdamW, device: torch.device) -> None:
+    def __init__(self, network: nn.Module, loss: CompositeLoss, optimizer: MuonAdamW, device: torch.device) -> None:
         self.network, self.loss, self.optimizer, self.device = network, loss, optimizer, device
-        self.dtype = training_dtype(device)
+        self.dtype = training_dtype(device, network)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        self.weights = list(network.parameters())
+        self.weights, self.skipped = list(network.parameters()), 0
 
     def step(self, images: Tensor, masks: Tensor, rate_share: float) -> float:
         """Returns the loss. One that is not finite raises before any weight changes."""
@@ -126,7 +137,14 @@ class Learner:
             )
         self.scaler.scale(loss).backward()
         self.scaler.unscale_(self.optimizer)
-        if torch.nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM).isfinite():  # fp16 overflows now and then
+        if torch.nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM).isfinite():
+            self.skipped = 0
             self.optimizer.step()
+        elif (skipped := self.skipped + 1) <= MOST_SKIPPED * self.scaler.is_enabled():
+            self.skipped = skipped  # fp16 overflows until its scale has settled
+        else:
+            raise UserError(
+                f"The gradient is not finite in {self.dtype} on {self.device}. The last checkpoint is kept."
+            )
         self.scaler.update()
         return value

@@ -31,7 +31,7 @@ class Run:
         seed: int,
     ) -> None:
         self.recipe, self.learner, self.budget = recipe, learner, budget
-        self.batches = Batches(cases, augmentation, recipe.batch_size, seed, learner.device)
+        self.batches = Batches(cases, augmentation, recipe.batch_size, seed, learner.device, learner.loss.ignore_label)
         self.steps_per_epoch = math.ceil(len(cases) / recipe.batch_size)
         self.best_dice, self.best_step = -1.0, 0
         self.best_weights: dict[str, Tensor] | None = None

@@ -28,6 +28,7 @@ from monai_tauflow.training.budget import Budget
 from monai_tauflow.training.checkpoint import Checkpoint
 from monai_tauflow.training.recipe import Learner, find_recipe
 from monai_tauflow.training.run import Run
+from monai_tauflow.training.tuning import ADAPTING_COST, Tuning
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +98,8 @@ class BundleTraining:
         self.check_output(resuming=state is not None)
         spec, cases, augmentation = self.plan(None if state is None else checkpoint.spec(state))
         validation = self.load(self.validation_cases, self.dataset.load)
+        prepared = [to_working(case, spec.preparation) for case in planning.sample(validation)]
+        tuning = Tuning(prepared, spec.labels, spec.tiling.patch, self.budget)
 
         with torch.random.fork_rng([]):
             torch.manual_seed(self.seed)
@@ -112,12 +115,14 @@ class BundleTraining:
             predictor = Predictor.from_networks(spec, [network], self.device)
             return mean_dice([dice_by_class(predictor.predict(image), mask, spec.labels) for image, mask in subset])
 
-        self.budget.begin(reserve=estimate_seconds(score, validation) + EXIT_SECONDS)
+        reserve = 0.0
+        if self.budget.steps is None:
+            passes = (ADAPTING_COST if self.recipe.adapts else 1) + (self.recipe.patience is not None)
+            reserve = passes * estimate_seconds(score, validation) + tuning.estimate_seconds(network) + EXIT_SECONDS
+        self.budget.begin(reserve)
         train(run, score, lambda: checkpoint.save(spec, run))
+        spec = replace(spec, adaptation=tuning.choose(network, log.info), adapt=self.recipe.adapts)
         dice = score()
-        if dice < run.best_dice:
-            run.finish(network)
-            dice = run.best_dice
         record = {
             **self.settings,
             "steps": self.budget.step,
@@ -154,16 +159,18 @@ class BundleTraining:
         labels = self.dataset.labels
         names = planning.sample(self.training_cases)
         raw = dict(zip(names, self.load(names, self.dataset.load), strict=True))
+        if not any(((mask > 0) & (mask != labels.ignore)).any() for _, mask in raw.values()):
+            raise UserError(
+                f"None of {len(raw)} training masks from across {self.dataset.folder} marks anything. Check them."
+            )
         preparation = planning.choose_preparation(
             self.dataset.channels, [*raw.values()], labels.ignore, self.recipe.size
         )
         if earlier is not None:
             preparation = earlier.preparation
         cases = self.load(
-            self.training_cases, lambda name: to_working(raw.pop(name, None) or self.dataset.load(name), preparation)
+            self.training_cases, lambda name: to_working(raw.get(name) or self.dataset.load(name), preparation)
         )
-        if not any(((mask > 0) & (mask != labels.ignore)).any() for _, mask in cases):
-            raise UserError(f"No training mask in {self.dataset.folder} marks anything. Check the masks.")
         patch = preparation.size or planning.choose_patch([mask.shape for _, mask in cases])
         augmentation = planning.choose_augmentation(cases, labels.ignore, patch, self.recipe)
         tiling = Tiling(patch, flips=self.recipe.averaged_flips(augmentation))
@@ -221,7 +228,7 @@ def train(run: Run, score: Callable[[], float], save: Callable[[], None]) -> Non
     with tqdm(total=1.0, initial=run.budget.progress, bar_format=layout, disable=None, mininterval=0.5) as bar:
         while not run.done:
             loss = run.step()
-            if run.wants_score and not run.done:
+            if run.wants_score or (run.done and run.best_weights is not None):
                 run.score(score(), run.learner.network)
             if time.monotonic() - saved > CHECKPOINT_SECONDS:
                 save()
@@ -229,3 +236,4 @@ def train(run: Run, score: Callable[[], float], save: Callable[[], None]) -> Non
             bar.set_postfix_str(f"step {run.budget.step}, loss {loss:.3f}", refresh=False)
             bar.update(run.budget.progress - bar.n)
     save()
+    run.finish(run.learner.network)
