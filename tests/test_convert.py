@@ -254,10 +254,12 @@ def test_monuseg_from_outlines_and_from_masks(source, out):
 
 def test_busi(source, out):
     for case in (*(f"benign ({n})" for n in range(1, 7)), "malignant (1)", "normal (1)"):
-        save(source / case.split()[0] / f"{case}.png")
+        frame = save(source / case.split()[0] / f"{case}.png")
+        frame[2:] = frame[2:, :, :1]  # grey, with coloured marks along the top
+        save(source / case.split()[0] / f"{case}.png", frame)
         save(source / case.split()[0] / f"{case}_mask.png", ("normal" in case) < BOX)
     save(source / "benign" / "benign (2)_mask_1.png", TWO == 2)
-    save(source / "malignant" / "malignant (1).png", save(source / "benign" / "benign (1).png"))
+    save(source / "malignant" / "malignant (1).png", Image.open(source / "benign" / "benign (1).png"))
     dataset = RawDataset.open(convert("busi", source, out))
     assert names(out / "labelsTs") == ["benign (1)", "benign (6)", "malignant (1)"] and len(dataset.cases) == 4
     image, mask = dataset.load("benign (2)")
