@@ -22,6 +22,7 @@ from monai_tauflow.export import write_onnx
 from monai_tauflow.inferers.adaptation import fit
 from monai_tauflow.inferers.onnx_engine import open_session
 from monai_tauflow.networks import SMN, TauFlow, for_inference
+from monai_tauflow.training.run import keep_freed_memory
 
 SHAPE = (3, 224, 224)
 PEER = "nnU-Net 2D"
@@ -75,11 +76,14 @@ def one_pass(path: Path) -> Callable[[], object]:
 def in_pytorch() -> dict[str, Callable[[], object]]:
     """Adaptation runs in PyTorch alone, so the peer is timed there as well."""
     torch.set_num_threads(1)
-    image = torch.randn(1, *SHAPE).to(memory_format=torch.channels_last)
-    peer, smn = for_inference(nnunet_2d()), for_inference(SMN(2, 3, 2), fold=False)
+    keep_freed_memory()
+    plain = torch.randn(1, *SHAPE)
+    image = plain.to(memory_format=torch.channels_last)
+    peer, smn = nnunet_2d().requires_grad_(False), for_inference(SMN(2, 3, 2), fold=False)
     return {
-        f"{PEER}, PyTorch": lambda: peer(image),
+        f"{PEER}, PyTorch": lambda: peer(plain),
         "SMN fast, statistics, PyTorch": lambda: fit(smn, image, Adaptation(variance=0.4)),
+        "SMN fast, those and 3 steps, PyTorch": lambda: fit(smn, image, Adaptation(variance=0.4, steps=3)),
         "SMN fast, those and 5 steps, PyTorch": lambda: fit(smn, image, Adaptation(variance=0.4, steps=5)),
     }
 

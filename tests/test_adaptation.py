@@ -175,4 +175,5 @@ def test_a_part_is_chosen_only_if_it_helps_and_harms_nowhere():
     assert choice((0, 0.03), (0, 0.05)) == 2
     assert choice((0, 0.03), (0, 0.031)) == 1
     assert choice((0, 0.03), (-0.003, 0.2)) == 1
+    assert choice((0.2, -0.003)) == 0
     assert choice((-0.01, 0.0), (0, -0.01)) == 0

@@ -87,13 +87,17 @@ def candidates(network: Segmenter) -> list[Adaptation]:
 def best(scores: np.ndarray) -> int:
     """Takes Dice by (case, condition, candidate), the first candidate being no adaptation.
 
-    A candidate displaces a plainer one if it harms in no condition, and gains more than its standard error.
+    A candidate displaces a plainer one if it gains more than its standard error, and does no harm: none at all on clean
+    cases, and none beyond the standard error under any shift. A lone case cannot show either.
     """
-    chosen = 0
-    for index in range(1, scores.shape[2]):
-        harmless = (scores[..., index] - scores[..., 0]).mean(0).min() >= -MOST_HARM
+    chosen, root = 0, math.sqrt(len(scores))
+    for index in range(1, scores.shape[2] if len(scores) > 1 else 0):
+        changes = scores[..., index] - scores[..., 0]
+        shifts = changes[:, 1:].mean(0) + changes[:, 1:].std(0, ddof=1) / root
         gains = (scores[..., index] - scores[..., chosen]).mean(1)
-        if harmless and len(gains) > 1 and gains.mean() > max(LEAST_GAIN, gains.std(ddof=1) / math.sqrt(len(gains))):
+        if min(changes[:, 0].mean(), *shifts) >= -MOST_HARM and gains.mean() > max(
+            LEAST_GAIN, gains.std(ddof=1) / root
+        ):
             chosen = index
     return chosen
 
