@@ -39,9 +39,12 @@ class TauFlowPlanner(ExperimentPlanner):
     @cached_property
     def scale(self) -> float:
         reader, (_, labels) = self.determine_reader_writer()(), read_description(Path(self.raw_dataset_folder))
-        files = [self.dataset[case]["label"] for case in planning.sample(sorted(self.dataset))]
-        masks = [reader.read_seg(file)[0][0, 0].astype(np.int16) for file in files]
-        return planning.choose_scale(masks, labels.ignore)
+        files = [self.dataset[case]["label"] for case in sorted(self.dataset)]
+
+        def read(file: str) -> np.ndarray:
+            return reader.read_seg(file)[0][0, 0].astype(np.int16)
+
+        return planning.choose_scale([*map(read, planning.representative(files, map(read, files)))], labels.ignore)
 
     def determine_fullres_target_spacing(self) -> np.ndarray:
         spacing = super().determine_fullres_target_spacing()

@@ -12,7 +12,7 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from nnunetv2.utilities.plans_handling.plans_handler import ConfigurationManager, PlansManager
 from torch import distributed, nn
 
-from monai_tauflow.bundle.spec import SPEC_KEY
+from monai_tauflow.bundle.spec import SPEC_KEY, Adaptation
 from monai_tauflow.bundle.weights import read_tensors
 from monai_tauflow.data.dataset import read_description
 from monai_tauflow.errors import UserError
@@ -24,7 +24,7 @@ from monai_tauflow.training.budget import Budget
 from monai_tauflow.training.optimizer import MuonAdamW
 from monai_tauflow.training.recipe import Learner, Recipe
 from monai_tauflow.training.run import Run
-from monai_tauflow.training.tuning import ADAPTING_COST, Tuning
+from monai_tauflow.training.tuning import Tuning, candidates
 from monai_tauflow.training.workflow import CHECKPOINT_SECONDS, EXIT_SECONDS
 from nnunet_plugins.adapting import NETWORKS
 from nnunet_plugins.cases import as_cases, choose_augmentation, load_volumes
@@ -124,7 +124,7 @@ class RecipeTrainer(nnUNetTrainer):
         held_out = as_cases(volumes if self.fold == "all" else load_volumes(self.validation_set), len(patch), ignore)
         crops = Batches(held_out, Augmentation(augmentation.crop), self.batch_size, self.seed, self.device)
         self.pseudo_dice = PseudoDice(self.network, self.loss, crops, self.labels)
-        self.tuning = Tuning(held_out, self.labels, patch, self.budget)
+        self.tuning = Tuning(held_out, self.labels, patch, self.budget, held_out=self.fold != "all")
         self.print_to_log_file(f"Training {self.recipe.network} for {self.budget} in {learner.dtype}: {augmentation}")
         return self.run.batches, crops
 
@@ -173,9 +173,10 @@ class RecipeTrainer(nnUNetTrainer):
 
     def closing_seconds(self) -> float:
         """The time from the end of the schedule to that of the command, measured by a rehearsal."""
+        self.network.stored.value = candidates(self.network)[-1]  # the slowest that may be chosen
         # nnU-Net tells a trainer of --npz only after the training.
         validation = Validation(self, self.validation_set, "--npz" in sys.argv).estimate_seconds()
-        validation *= ADAPTING_COST if self.network.adapt else 1
+        self.network.stored.value = Adaptation()
         batch = min(seconds_of(lambda: self.pseudo_dice.count(1)) for _ in range(2))
         plot = seconds_of(lambda: self.plot.draw(self.output_folder))
         # The last step, which costs about three predicted batches, may begin just before the deadline.

@@ -197,7 +197,7 @@ def test_stock_plans_agree_with_tauflow(pictures, home, tmp_path, tauflow):
 
 
 def test_the_planner_chooses_as_tauflow_train_does(trained, home, tmp_path):
-    theirs, *_ = BundleTraining(home / "raw" / PICTURES, tmp_path, steps=1, fold="all").plan(None)
+    theirs = BundleTraining(home / "raw" / PICTURES, tmp_path, steps=1, fold="all").plan().spec
     ours = load_model(trained)[0]
     assert ours.preparation.spacing == theirs.preparation.spacing != [1, 1]
     assert ours.preparation.normalization == theirs.preparation.normalization

@@ -16,6 +16,7 @@ from monai_tauflow.training.batches import Augmentation, Batches
 from monai_tauflow.training.budget import Budget
 from monai_tauflow.training.optimizer import MuonAdamW
 from monai_tauflow.training.recipe import find_recipe
+from monai_tauflow.training.shifts import SHIFTS, shifted
 
 CPU = torch.device("cpu")
 FAST, PAPER = find_recipe("tauflow", "fast"), find_recipe("tauflow", "paper")
@@ -138,3 +139,28 @@ def test_ct_is_windowed_by_its_foreground():
     window, other = planning.choose_normalization(["CT", "PET"], [(np.concatenate([image, image]), mask)])
     assert (window.scheme, other.scheme) == ("fixed", "zscore")
     assert (window.mean, window.std, window.low) == pytest.approx((40, 10, 14), abs=3)
+
+
+@given(st.integers(1, 6), st.integers(0, 1000))
+def test_left_and_right_classes_forbid_that_flip_however_few_the_cases(count, seed):
+    rng, cases = np.random.default_rng(seed), []
+    for _ in range(count):
+        left, right = (disc((64, 64), (rng.uniform(8, 56), rng.uniform(*span)), 5) for span in ((6, 25), (38, 58)))
+        cases.append((rng.normal(size=(1, 64, 64)), left + 2 * right))
+    assert 1 not in planning.choose_flips(cases, None)
+
+
+def test_a_sample_holds_even_the_rarest_class():
+    masks = [np.array([1, 2 * (index == 701)]) for index in range(1000)]
+    chosen = planning.representative(range(1000), masks)
+    assert 701 in chosen and len(chosen) == planning.SAMPLE + 1
+
+
+@pytest.mark.parametrize("shift", SHIFTS)
+@pytest.mark.parametrize("shape", [(30, 41), (5, 20, 30)])
+def test_a_shift_changes_the_picture_but_not_its_normalisation(shift, shape):
+    rng = np.random.default_rng(0)
+    image = rng.normal(1, 2, (2, *shape)).astype(np.float32)
+    changed = shifted(image, shift, rng)
+    assert np.abs(changed - image).mean() > 0.02
+    assert (changed[1].mean(), changed[1].std()) == pytest.approx((image[1].mean(), image[1].std()), abs=1e-3)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from monai.bundle import run as bundle_run
@@ -14,12 +15,14 @@ from monai_tauflow.bundle.folder import has_weights, read_spec
 from monai_tauflow.bundle.models import SHIPPED_FOLDER
 from monai_tauflow.data.convert import convert
 from monai_tauflow.data.dataset import RawDataset
+from monai_tauflow.data.images import write_mask
 from monai_tauflow.data.synthetic import write_folder
 from monai_tauflow.errors import UserError
 from monai_tauflow.files import read_json
 from monai_tauflow.inferers import Predictor
 from monai_tauflow.metrics import dice_by_class, mean_dice
 from monai_tauflow.training import BundleTraining, batches, workflow
+from monai_tauflow.training.run import Run
 
 
 @pytest.fixture(scope="module")
@@ -85,11 +88,11 @@ def test_an_interrupted_run_resumes_to_the_very_same_weights(tauflow, dataset, t
     assert [path.name for path in (tmp_path / "resumed" / "models").iterdir()] == ["model.pt"]
 
 
-def test_a_loss_that_is_not_finite_stops_and_keeps_the_last_good_weights(dataset, tmp_path, disturb):
+def test_a_loss_that_is_not_finite_stops_and_keeps_the_last_good_weights(tauflow, dataset, tmp_path, disturb):
     disturb(2, lambda images: images.fill_(torch.nan))
     with pytest.raises(UserError, match="loss became nan"):
         BundleTraining(dataset, tmp_path, steps=4).run()
-    BundleTraining(dataset, tmp_path, steps=4).run()
+    assert "Resuming at step 2" in tauflow("train", dataset, "--out", tmp_path, "--steps", 4, "--overwrite")[1]
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
 
 
@@ -115,6 +118,8 @@ def test_nothing_is_overwritten_unasked(tauflow, dataset, tmp_path):
         (["--size", 3], "size is 3"),
         (["--minutes", 1e-5], "Give more"),
         (["--seed", -1], "seed"),
+        (["--network-args", '{"attention": "false"}'], "of type bool"),
+        (["--network-args", '{"spatial_dims": 3}'], "Leave that out"),
     ],
 )
 def test_bad_options_get_one_line(tauflow, dataset, tmp_path, options, cause):
@@ -122,11 +127,14 @@ def test_bad_options_get_one_line(tauflow, dataset, tmp_path, options, cause):
     assert (status, error.count("\n"), cause in error) == (1, 1, True)
 
 
-def test_the_paper_recipe_stops_early_with_its_best_weights(dataset, tmp_path):
+def test_the_paper_recipe_stops_early_with_its_best_weights(dataset, tmp_path, monkeypatch):
+    seen, note = [], Run.score
+    monkeypatch.setattr(Run, "score", lambda run, dice, network: note(run, seen.append(dice) or dice, network))
     training = BundleTraining(dataset, tmp_path, preset="paper", steps=500, size=32, fold=0)
     training.recipe = replace(training.recipe, patience=2)
     record = training.run()
     assert record["steps"] < 500
+    assert record["validation_dice"] == pytest.approx(max(seen)) != seen[-1]
     assert read_spec(tmp_path).preparation.size == [32, 32]
     data, predictor = RawDataset.open(dataset), Predictor.load(tmp_path)
     scores = [dice_by_class(predictor.predict(x), y, data.labels) for x, y in map(data.load, data.split(0)[1])]
@@ -154,3 +162,48 @@ def test_help_answers_without_torch():
     assert (
         "--minutes" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     )
+
+
+def test_a_run_by_the_clock_finishes_its_schedule_and_tunes(tauflow, dataset, tmp_path):
+    status, output, _ = tauflow(
+        "train", dataset, "--out", tmp_path, "--network", "smn", "--fold", "all", "--minutes", 0.25
+    )
+    assert status == 0
+    assert "Adaptation's gain" in output and "training cases (clean" in output
+    assert read_json(tmp_path / "configs" / "metadata.json")["training"]["validation_dice"] > 0.5
+
+
+def test_one_case_cannot_judge_adaptation(tauflow, dataset, tmp_path):
+    assert "cannot judge adaptation" in tauflow("train", dataset, "--out", tmp_path, "--steps", 1)[1]
+    assert not read_spec(tmp_path).adaptation
+
+
+def test_training_in_a_bundle_keeps_the_users_edits(dataset, tmp_path):
+    bundle = shutil.copytree(SHIPPED_FOLDER / "tauflow_glas", tmp_path / "b", ignore=shutil.ignore_patterns("models"))
+    for name in "configs/train.json", "docs/README.md":
+        (bundle / name).write_text("mine")
+    BundleTraining(dataset, bundle, steps=1).run()
+    assert (bundle / "configs/train.json").read_text() == "mine"
+    assert {path.name: path.read_text() for path in bundle.rglob("*.edited*")} == {"README.md.edited": "mine"}
+
+
+def test_blank_masks_are_refused(tauflow, dataset, tmp_path):
+    blank = shutil.copytree(dataset, tmp_path / "blank")
+    for path in (blank / "labelsTr").iterdir():
+        write_mask(path, np.zeros((64, 96), np.uint8))
+    assert "marks anything" in tauflow("train", blank, "--out", tmp_path / "model")[2]
+
+
+def test_a_mistake_under_monais_command_has_no_traceback(tmp_path):
+    config = SHIPPED_FOLDER / "tauflow_glas" / "configs" / "train.json"
+    words = ["-m", "monai.bundle", "run", "--config_file", config, "--dataset_dir", "nope", "--output_dir", "2024"]
+    result = subprocess.run([sys.executable, *words], capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 1 and "nope is not a folder" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_three_grey_frames_are_not_taken_for_one_colour_picture(tauflow, dataset, tmp_path):
+    BundleTraining(dataset, tmp_path / "model", steps=1).run()
+    for number in range(3):
+        write_mask(tmp_path / "frames" / f"frame_{number:04d}.png", np.eye(40) * 200)
+    status, _, error = tauflow("predict", tmp_path / "model", tmp_path / "frames", "--out", tmp_path / "masks")
+    assert status == 1 and "three pictures or one" in error

@@ -1,5 +1,8 @@
 """Writing and reading a bundle folder. Reading takes the metadata and the weights, and never evaluates a config."""
 
+import itertools
+import logging
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +17,22 @@ from monai_tauflow.files import read_json, whole_or_nothing
 if TYPE_CHECKING:
     from torch import nn
 
+log = logging.getLogger(__name__)
+
+USERS_OWN = ("configs/train.json", "configs/logging.conf")
+
+
+def check_destination(folder: Path, overwrite: bool, spare: Path | None = None) -> None:
+    """A model may go into a new or empty folder, or one of our bundles. `spare` is a file that may be there anyway."""
+    if folder.is_file():
+        raise UserError(f"{folder} is a file. Give a folder for the model.")
+    if is_bundle(folder):
+        read_spec(folder)  # someone else's bundle is not ours to replace
+        if has_weights(folder) and not overwrite:
+            raise UserError(f"{folder} already holds a trained model. Choose another place, or pass --overwrite.")
+    elif any(path.is_file() and path != spare and path.name != ".DS_Store" for path in folder.rglob("*")):
+        raise UserError(f"{folder} holds files that are not a model. Choose a new or empty folder.")
+
 
 def save_bundle(
     folder: Path, spec: ModelSpec, weights: Sequence[Mapping[str, Any]], training: dict[str, Any] | None = None
@@ -27,6 +46,7 @@ def save_bundle(
     import torch
 
     texts = bundle_texts(folder.resolve().name, spec, training)
+    spare_edits(folder, texts)
     files = dict(zip(weight_files(folder, spec), weights, strict=True))
     if not _describes(folder, spec):  # If this is cut short, another model's metadata must not run these weights.
         (folder / METADATA).unlink(missing_ok=True)
@@ -34,6 +54,23 @@ def save_bundle(
         with whole_or_nothing(path) as scratch:
             torch.save({key: tensor.detach().cpu().contiguous() for key, tensor in state.items()}, scratch)
     write_texts(folder, texts)
+
+
+def spare_edits(folder: Path, texts: dict[str, str]) -> None:
+    """Takes a user's edited settings out of `texts`, and copies aside any other edited file, which must be replaced."""
+    if not is_bundle(folder):
+        return
+    unedited = bundle_texts(str(unescape(read_json(folder / METADATA).get("name"))), read_spec(folder))
+    for name, text in unedited.items():
+        path = folder / name
+        if name == METADATA or not path.is_file() or path.read_text("utf-8", "replace") in (text, texts[name]):
+            continue
+        if name in USERS_OWN:
+            del texts[name]
+        else:
+            copies = (path.with_name(f"{path.name}.edited{number or ''}") for number in itertools.count())
+            copy = shutil.copy2(path, next(each for each in copies if not each.exists()))
+            log.warning("%s describes the model, so it is written anew. Your version is now %s.", path, copy)
 
 
 def write_texts(folder: Path, texts: Mapping[str, str]) -> None:

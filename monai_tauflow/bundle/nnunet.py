@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from monai_tauflow.bundle.spec import SPEC_KEY, Adaptation, ModelSpec, Normalization, Preparation, Tiling
 from monai_tauflow.bundle.weights import build_network, read_tensors, with_weights
-from monai_tauflow.data.dataset import read_description
+from monai_tauflow.data.dataset import channel_names, read_description, terms_of
 from monai_tauflow.errors import UserError
 from monai_tauflow.files import read_json
 
@@ -31,9 +31,10 @@ def is_results(folder: Path) -> bool:
 
 
 def load_results(folder: Path) -> tuple[ModelSpec, list["nn.Module"]]:
-    """The spec and networks of every finished fold, or of one if `folder` is a `fold_*` folder."""
+    """The spec and networks of the finished numbered folds, else of `all`; or of the one `fold_*` folder given."""
     root = _root(folder)
     files = sorted(root.glob(f"fold_*/{CHECKPOINT}") if root == folder else folder.glob(CHECKPOINT))
+    files = [path for path in files if path.parent.name != "fold_all"] or files  # as nnU-Net finds its folds
     if not files:
         raise UserError(f"{folder} has no fold with a {CHECKPOINT}. Finish the training: nnUNetv2_train ... --c.")
     if not (root / "dataset.json").is_file():
@@ -68,11 +69,10 @@ def _spec(root: Path, checkpoint: dict[str, Any], folds: list[str]) -> ModelSpec
         raise Unreproducible(f"the trainer {checkpoint['trainer_name']}")
     plans, (description, labels) = read_json(root / "plans.json"), read_description(root)
     configuration = _configuration(plans, checkpoint["init_args"]["configuration"])
-    names = description.get("channel_names") or description["modality"]
     return ModelSpec(
         network=checkpoint[SPEC_KEY]["network"],
         network_args=checkpoint[SPEC_KEY]["network_args"],
-        channels=[names[key] for key in sorted(names, key=int)],
+        channels=channel_names(description),
         labels=labels,
         preparation=_preparation(plans, configuration),
         tiling=Tiling(
@@ -81,7 +81,7 @@ def _spec(root: Path, checkpoint: dict[str, Any], folds: list[str]) -> ModelSpec
         ),
         folds=folds,
         adapt=checkpoint[SPEC_KEY]["adapt"],
-        terms=" ".join(str(description[key]) for key in ("reference", "licence", "license") if description.get(key)),
+        terms=terms_of(description),
     )
 
 

@@ -13,14 +13,17 @@ from monai_tauflow.bundle.folder import load_bundle, read_spec
 from monai_tauflow.bundle.spec import ModelSpec
 from monai_tauflow.data.images import read_image
 from monai_tauflow.data.preparation import prepare, restore
+from monai_tauflow.errors import brief_under_monai
 from monai_tauflow.inferers.torch_engine import Ensemble, choose_device
 
 
+@brief_under_monai()
 def bundle_spec(bundle: str | Path, adapt: bool | str | None = None) -> ModelSpec:
     """MONAI's command line passes `true` and `false` as text."""
     return read_spec(Path(str(bundle))).adapting({"true": True, "false": False}.get(str(adapt).lower(), adapt))
 
 
+@brief_under_monai()
 def trained_network(bundle: str | Path, network: nn.Module, spec: ModelSpec, device: str | None = None) -> nn.Module:
     """The mean of the bundle's folds, each a copy of `network` with that fold's weights."""
     return Ensemble(load_bundle(Path(str(bundle)), network)[1], fold=not spec.in_use).to(choose_device(device))

@@ -13,7 +13,7 @@ from torch import nn
 from monai_tauflow.bundle.spec import ModelSpec
 from monai_tauflow.data.dataset import RawDataset
 from monai_tauflow.data.images import write_mask
-from monai_tauflow.errors import UserError
+from monai_tauflow.errors import UserError, brief_under_monai
 from monai_tauflow.files import refuse_to_overwrite, write_json
 from monai_tauflow.inferers.folders import plan_jobs, run_jobs
 from monai_tauflow.metrics import evaluate, format_table
@@ -33,6 +33,7 @@ class BundlePrediction:
     output: str | Path
     overwrite: bool = False
 
+    @brief_under_monai()
     def run(self, inputs: str | Path | Sequence[str | Path] | None) -> dict[str, Path]:
         if inputs is None:
             raise UserError("There is nothing to predict. Give a folder of images with --dataset_dir.")
@@ -61,6 +62,7 @@ class BundleEvaluation:
     prediction: BundlePrediction
     size: int | None = None
 
+    @brief_under_monai()
     def run(self, dataset: str | Path | None) -> dict[str, Any]:
         if dataset is None:
             raise UserError("There is nothing to score. Give a data set with --dataset_dir.")

@@ -44,8 +44,7 @@ class RawDataset:
         folder = _locate(str(path_or_name))
         description, labels = read_description(folder)
         try:
-            names = description.get("channel_names") or description["modality"]
-            channels = [names[key] for key in sorted(names, key=int)]
+            channels = channel_names(description)
             files = _training_files(folder, description)
             groups = {case: str(description.get("groups", {}).get(case, case)) for case in files}
         except UserError:
@@ -58,8 +57,7 @@ class RawDataset:
             )
         if missing := [str(p) for images, mask in files.values() for p in (*images, mask) if not p.is_file()]:
             raise UserError(f"{folder} lacks {some(missing)}. Restore the files, or convert the data again.")
-        parts = (description.get(key) for key in ("reference", "licence", "license"))
-        return cls(folder, channels, labels, " ".join(str(part) for part in parts if part), groups, files)
+        return cls(folder, channels, labels, terms_of(description), groups, files)
 
     @property
     def cases(self) -> list[str]:
@@ -113,6 +111,15 @@ def read_description(folder: Path) -> tuple[dict[str, Any], Labels]:
         raise UserError(f"{folder / 'dataset.json'}: {error}") from error
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise _malformed(folder, error) from error
+
+
+def channel_names(description: dict[str, Any]) -> list[str]:
+    names = description.get("channel_names") or description["modality"]
+    return [names[key] for key in sorted(names, key=int)]
+
+
+def terms_of(description: dict[str, Any]) -> str:
+    return " ".join(str(description[key]) for key in ("reference", "licence", "license") if description.get(key))
 
 
 def read_indices(path: Path, labels: Labels) -> np.ndarray:

@@ -55,6 +55,10 @@ class Labels:
         """How many channels the network puts out: one a region, or one a class with the background."""
         return len(self.foreground) if self.has_regions else len(self.values)
 
+    def marked(self, mask: np.ndarray) -> np.ndarray:
+        """Where a mask holds a class or region."""
+        return (mask > 0) & (mask < len(self.values))
+
     def decode(self, logits: np.ndarray) -> np.ndarray:
         """Turns logits of shape (heads, *spatial) into a mask."""
         dtype = np.min_scalar_type(len(self.values))

@@ -3,10 +3,9 @@
 import logging
 from pathlib import Path
 
-from monai_tauflow.bundle.folder import is_bundle, save_bundle
+from monai_tauflow.bundle.folder import check_destination, is_bundle, save_bundle
 from monai_tauflow.bundle.models import find_model, load_model
 from monai_tauflow.errors import UserError
-from monai_tauflow.files import refuse_to_overwrite
 
 log = logging.getLogger(__name__)
 
@@ -16,9 +15,7 @@ def export_bundle(results: str | Path, out: str | Path, overwrite: bool = False)
     out = Path(out)
     if is_bundle(find_model(results)):
         raise UserError(f"{results} is a bundle already. Copy the folder to move it.")
-    if out.is_file():
-        raise UserError(f"{out} is a file. Give a folder for the bundle.")
-    refuse_to_overwrite(out, overwrite)
+    check_destination(out, overwrite)
     spec, networks = load_model(results)
     save_bundle(out, spec, [network.state_dict() for network in networks])
     log.info("Wrote %s", out)

@@ -50,7 +50,8 @@ def fit(network: Segmenter, images: Tensor, settings: Adaptation) -> Fit:
     A blank case has nothing to adapt to, and a step that is not finite cannot be trusted: both give the plain network.
     """
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(images.device.type, enabled=False):
-        if next(network.parameters()).is_inference():  # moved to its device under inference_mode; autograd refuses it
+        # Autograd refuses weights that were moved to their device under inference_mode.
+        if settings.steps and next(network.parameters()).is_inference():
             network = copy.deepcopy(network)
         images = images.to(next(network.parameters()).dtype, copy=True)
         pixels = images.transpose(0, 1).flatten(1)

@@ -57,6 +57,13 @@ def plan_jobs(spec: ModelSpec, inputs: Sequence[str | Path], out: Path, overwrit
     cases = find_cases([Path(given) for given in inputs], len(spec.channels))
     if not cases:
         raise UserError("There is nothing to predict. Give at least one image or folder.")
+    if [name[:1].lower() for name in spec.channels] == ["r", "g", "b"] and (
+        joined := [str(paths[0]) for paths in cases.values() if len(paths) > 1]
+    ):
+        raise UserError(
+            f"{some(joined)} and the next two files may be three pictures or one picture's colours. "
+            "Number pictures from _0001, or merge colours into one file."
+        )
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. Give a folder for the masks.")
     jobs = {case: (paths, out / f"{case}.png") for case, paths in cases.items()}

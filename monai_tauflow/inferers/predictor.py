@@ -50,7 +50,7 @@ class Predictor:
             spec, networks = load_model(model)
             spec = spec.adapting(adapt)
             if adapt is True and not spec.in_use:
-                log.warning("Training found no adaptation that helps %s, so none is used.", model)
+                log.warning("Training chose no adaptation for %s, so none is used. --adaptation forces one.", model)
             return cls.from_networks(spec, networks, device)
         if adapt:
             raise UserError(f"{model} cannot adapt. Leave adaptation out, or give the bundle instead.")

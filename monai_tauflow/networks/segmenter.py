@@ -9,6 +9,13 @@ from monai_tauflow.networks.control import ShapeMemory
 Maps = dict[str, Tensor]
 
 
+def require_types(kind: type, **options: object) -> None:
+    """A switch that arrives from JSON as the text "false" would otherwise be on."""
+    for name, value in options.items():
+        if type(value) is not kind and not (kind is float and type(value) is int):
+            raise UserError(f"The network's option {name} is {value!r}, but must be of type {kind.__name__}.")
+
+
 class Segmenter(nn.Module):
     """A U-shaped network, with control neurons on its decoder if `control`. `paper` gives that preset's sizes."""
 
@@ -28,6 +35,7 @@ class Segmenter(nn.Module):
             raise UserError("spatial_dims must be 2 or 3, and in_channels and out_channels at least 1.")
         if preset not in ("fast", "paper"):
             raise UserError(f"preset is {preset!r}; choose fast or paper.")
+        require_types(bool, control=control, self_activation=self_activation, regions=regions)
         self.sizes = sizes = FAST_BACKBONES[spatial_dims] if preset == "fast" else paper
         self.encoder = Encoder(spatial_dims, in_channels, sizes)
         self.memory = None

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from monai_tauflow.errors import UserError
 from monai_tauflow.networks.backbone import Backbone
 from monai_tauflow.networks.blocks import conv
-from monai_tauflow.networks.segmenter import Maps, Segmenter
+from monai_tauflow.networks.segmenter import Maps, Segmenter, require_types
 from monai_tauflow.networks.sequence import Flow, TauFlowSequence
 
 PAPER_BACKBONE = Backbone((32, 32, 32), (1, 2, 9), dense_levels=3, stem_stride=1, concatenate=True)
@@ -69,6 +69,10 @@ class TauFlow(Segmenter):
         known = [option.name for option in fields(Flow)]
         if unknown := flow.keys() - known:
             raise UserError(f"TauFlow has no option {', '.join(sorted(unknown))}. It has {', '.join(known)}.")
+        for name, value in flow.items():
+            require_types(type(getattr(FAST_FLOW, name)), **{name: value})
+        require_types(bool, sequence=sequence, auxiliary=auxiliary)
+        require_types(int, level=0 if level is None else level)
         widths = self.sizes.widths
         self.level = min(3, len(widths) - 1) if level is None else level
         if not 0 <= self.level < len(widths):

@@ -7,15 +7,14 @@ from pathlib import Path
 
 import psutil
 
-from monai_tauflow.errors import UserError
+from monai_tauflow.errors import UserError, is_monai_command
 
 DEFAULT_MINUTES = 10.0
 
 
 def command_start() -> float:
     """When the run began, on the monotonic clock: with the process if that is a training command, else now."""
-    program = Path(sys.argv[0])
-    if program.stem in ("tauflow", "nnUNetv2_train") or program.parts[-3:] == ("monai", "bundle", "__main__.py"):
+    if Path(sys.argv[0]).stem in ("tauflow", "nnUNetv2_train") or is_monai_command():
         return time.monotonic() - max(0.0, time.time() - psutil.Process().create_time())
     return time.monotonic()
 

@@ -18,20 +18,18 @@ class Checkpoint:
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
         self.path, self.settings = folder / "models" / "unfinished.pt", settings
 
-    def read(self) -> dict[str, Any] | None:
-        """The stored state, if there is one. That of a run with other settings is refused."""
+    def read(self, overwrite: bool) -> dict[str, Any] | None:
+        """The stored state, if there is one. That of a run with other settings is refused, or else passed over."""
         if not self.path.is_file():
             return None
         state = read_tensors(self.path)
-        if changed := [key for key, value in self.settings.items() if state["settings"].get(key) != value]:
+        changed = [key for key, value in self.settings.items() if state["settings"].get(key) != value]
+        if changed and not overwrite:
             raise UserError(
                 f"{self.path} is from an unfinished run with other {', '.join(changed)}. "
                 "Repeat that run's command to resume it, or pass --overwrite to start again."
             )
-        return state
-
-    def spec(self, state: dict[str, Any]) -> ModelSpec:
-        return parse_spec(state["spec"], self.path)
+        return None if changed else state
 
     def save(self, spec: ModelSpec, run: Run) -> None:
         state = {
@@ -44,8 +42,9 @@ class Checkpoint:
         with whole_or_nothing(self.path) as scratch:
             torch.save(state, scratch)
 
-    @staticmethod
-    def restore(state: dict[str, Any], run: Run) -> None:
+    def restore(self, state: dict[str, Any], spec: ModelSpec, run: Run) -> None:
+        if parse_spec(state["spec"], self.path) != spec:
+            raise UserError(f"The data set has changed since {self.path} was written. Delete that file to start again.")
         run.learner.network.load_state_dict(state["network"])
         run.learner.optimizer.load_state_dict(state["optimizer"])
         run.load_state_dict(state["run"])

@@ -1,7 +1,8 @@
 """What the data says about how to train on it. Both hosts plan with these functions."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
+from itertools import combinations
 from typing import TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from monai_tauflow.training.recipe import Recipe
 
 Item = TypeVar("Item")
 
-SAMPLE = 120
+SAMPLE, CASES_PER_CLASS = 120, 20
 WORKING_THICKNESS = 4.5  # working pixels; that of a disc 18 wide, or of a line 9 wide
 SMALLEST_SIDE = 128
 STRIDE = {2: 32, 3: 16}
@@ -26,6 +27,19 @@ ORIENTED = 0.1
 def sample(items: Sequence[Item], count: int = SAMPLE) -> list[Item]:
     """At most `count` items, evenly spread."""
     return [items[index] for index in np.linspace(0, len(items) - 1, min(count, len(items))).astype(int)]
+
+
+def representative(items: Sequence[Item], masks: Iterable[np.ndarray]) -> list[Item]:
+    """A sample of `items`, one for each of `masks`, in which no class is too rare to be measured."""
+    holders: dict[int, list[int]] = {}
+    for index, mask in enumerate(masks):
+        for value in np.flatnonzero(np.bincount(mask[mask > 0].astype(int))).tolist():
+            holders.setdefault(value, []).append(index)
+    chosen = set(sample(range(len(items))))
+    for indices in holders.values():
+        if len(chosen.intersection(indices)) < CASES_PER_CLASS:
+            chosen.update(sample(indices, CASES_PER_CLASS))
+    return [items[index] for index in sorted(chosen)]
 
 
 def thickness(masks: Sequence[np.ndarray], ignore: int | None) -> float:
@@ -89,17 +103,32 @@ def choose_flips(cases: Sequence[Case], ignore: int | None) -> list[int]:
     """The axes along which the cases have no direction of their own, in their pixels or in where any class lies.
 
     Along an axis, a thumbnail minus its mirror image is its lean. Tissue on a slide leans any way, so the leans of two
-    cases do not correlate. Those of ultrasound frames, or of left kidneys, do.
+    cases do not correlate. Those of ultrasound frames, or of left kidneys, do. Few cases cannot show that, so two
+    classes that always lie in one order forbid the flip as well.
     """
-    dims, cases = cases[0][1].ndim, sample(cases)
+    dims, cases = cases[0][1].ndim, representative(cases, (mask for _, mask in cases))
     values = sorted({int(value) for _, mask in cases for value in np.unique(mask) if value > 0} - {ignore})
     pixels = np.stack([_thumbnail(image) for image, _ in cases])
     classes = [np.stack([_thumbnail((mask == value)[None]) for _, mask in cases]) for value in values]
-    return [axis for axis in range(dims) if not any(_lean_alike(maps, axis + 2) for maps in [pixels, *classes])]
+    return [
+        axis
+        for axis in range(dims)
+        if not (any(_lean_alike(maps, axis + 2) for maps in [pixels, *classes]) or _keep_order(classes, axis + 2))
+    ]
 
 
 def _thumbnail(array: np.ndarray) -> np.ndarray:
     return resample(array.astype(np.float32), (8,) * (array.ndim - 1), "antialiased")
+
+
+def _keep_order(classes: Sequence[np.ndarray], axis: int) -> bool:
+    centres = []
+    for maps in classes:
+        profiles = np.moveaxis(maps, axis, 1).reshape(len(maps), maps.shape[axis], -1).sum(2)
+        mass = profiles.sum(1)
+        centres.append(profiles @ np.linspace(0, 1, profiles.shape[1]) / np.where(mass > 0, mass, np.nan))
+    gaps = (gap[~np.isnan(gap)] for gap in (first - second for first, second in combinations(centres, 2)))
+    return any(len(gap) and abs(np.sign(gap).mean()) >= 0.8 and abs(gap.mean()) > 0.1 for gap in gaps)
 
 
 def _lean_alike(thumbnails: np.ndarray, axis: int) -> bool:
@@ -121,8 +150,9 @@ def choose_augmentation(
         return Augmentation([min(length, recipe.size or length) for length in patch], flips)
     free = {dims - 2, dims - 1} <= set(flips)
     (least, most), stride = CROP_RANGE[dims], STRIDE[dims]
-    wanted = CROP_PER_THICKNESS * thickness([mask for _, mask in sample(cases)], ignore) if free else most
-    typical = np.median([mask.shape for _, mask in cases], axis=0)
+    masks = [mask for _, mask in cases]
+    wanted = CROP_PER_THICKNESS * thickness(representative(masks, masks), ignore) if free else most
+    typical = np.median([mask.shape for mask in masks], axis=0)
     sides = np.minimum(np.clip(wanted, least, most), np.minimum(typical, patch))
     crop = [max(2, round(side / stride)) * stride for side in sides]
     return Augmentation(crop, flips, 180 if free else 15, zoom=1.3, elastic=0.02, intensity=0.15, colour=0.15)

@@ -106,7 +106,7 @@ def find_recipe(network: str, preset: str) -> Recipe:
 def training_dtype(device: torch.device, network: nn.Module) -> torch.dtype:
     """bf16 where the hardware has it, fp16 on older GPUs. A CPU that has to emulate bf16 is faster in fp32."""
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
     if any(isinstance(layer, nn.Conv3d) for layer in network.modules()):
         return torch.float32  # on a CPU, PyTorch's bf16 gradient is wrong for a kernel that is deeper than its map
     features = torch.cpu.get_capabilities()
@@ -120,6 +120,7 @@ class Learner:
     def __init__(self, network: nn.Module, loss: CompositeLoss, optimizer: MuonAdamW, device: torch.device) -> None:
         self.network, self.loss, self.optimizer, self.device = network, loss, optimizer, device
         self.dtype = training_dtype(device, network)
+        self.precision = str(self.dtype).removeprefix("torch.")
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.weights, self.skipped = list(network.parameters()), 0
 

@@ -22,17 +22,19 @@ MOST_HARM, LEAST_GAIN = 0.002, 0.001  # in mean Dice
 MOST_CASES, STEPS_PER_CASE, TIME_SHARE = 100, 30, 0.1
 STATISTICS = [Adaptation(variance=0.2), ADAPTATIONS["statistics"], Adaptation(mean=0.15, variance=0.15)]
 STEPS = replace(ADAPTATIONS["published"], steps=3)
-ADAPTING_COST = 5  # how many times longer a prediction may take under these candidates
 
 
 class Tuning:
     """Scores each candidate on each case, clean and under every shift. It takes at most a tenth of a run's minutes."""
 
-    def __init__(self, cases: Sequence[Case], labels: Labels, patch: Sequence[int], budget: Budget) -> None:
-        count = MOST_CASES if budget.steps is None else np.clip(budget.steps // STEPS_PER_CASE, 1, MOST_CASES)
+    def __init__(
+        self, cases: Sequence[Case], labels: Labels, patch: Sequence[int], budget: Budget, held_out: bool
+    ) -> None:
+        self.kind = "validation" if held_out else "training"
+        count = MOST_CASES if budget.steps is None else np.clip(budget.steps // STEPS_PER_CASE, 2, MOST_CASES)
         order = np.random.default_rng(0).permutation(len(cases))[:count]
-        self.cases, self.labels = [window(cases[index], patch) for index in order], labels
-        self.typical = float(np.median([size for _, mask in cases if (size := self.marked(mask))] or [1]))
+        self.cases, self.labels = [window(cases[index], labels, patch) for index in order], labels
+        self.typical = float(np.median([size for _, mask in cases if (size := labels.marked(mask).sum())] or [1]))
         self.seconds = 60 * budget.minutes * TIME_SHARE if budget.steps is None else math.inf
 
     def estimate_seconds(self, network: Segmenter) -> float:
@@ -53,14 +55,17 @@ class Tuning:
             rows.append([self.score(network, view, mask) for view in views])
             if (time.monotonic() - began) * (1 + 1 / len(rows)) > self.seconds:
                 break
+        if len(rows) < 2:
+            say(f"One {self.kind} case (no data or time for more) cannot judge adaptation. It is switched off.")
+            return Adaptation()
         options, scores = candidates(network), np.array(rows)
         chosen, gains = options[best(scores)], 100 * (scores - scores[..., :1]).mean(0)
-        say(f"Adaptation's gain in Dice points on {len(rows)} validation cases (clean, mean shifted, worst):")
+        say(f"Adaptation's gain in Dice points on {len(rows)} {self.kind} cases (clean, mean shifted, worst):")
         for option, gain in zip(options[1:], gains.T[1:], strict=True):
             mark = " (chosen)" if option == chosen else ""
             say(f"  {gain[0]:+6.2f} {gain[1:].mean():+6.2f} {gain.min():+6.2f}  {option}{mark}")
         if not (chosen.mean or chosen.variance):
-            say("Blending a case's own statistics did not help without harm, so it is switched off.")
+            say("Blending a case's own statistics showed no clear and harmless gain, so it is switched off.")
         if network.memory is not None and not chosen.steps:
             say("Adapting M added nothing measurable, so it is switched off.")
         return chosen
@@ -70,12 +75,9 @@ class Tuning:
         batch = as_batch(image[None], next(network.parameters()).device)
         logits = (fit(network, batch, option).logits[0].cpu().numpy() for option in candidates(network))
         found = [self.labels.decode(each) for each in logits]
-        if self.marked(mask):
+        if self.labels.marked(mask).any():
             return [mean_dice([dice_by_class(each, mask, self.labels)]) for each in found]
         return [2 * self.typical / (2 * self.typical + np.count_nonzero(each[mask == 0])) for each in found]
-
-    def marked(self, mask: np.ndarray) -> int:
-        return int(((mask > 0) & (mask != self.labels.ignore)).sum())
 
 
 def candidates(network: Segmenter) -> list[Adaptation]:
@@ -88,24 +90,23 @@ def best(scores: np.ndarray) -> int:
     """Takes Dice by (case, condition, candidate), the first candidate being no adaptation.
 
     A candidate displaces a plainer one if it gains more than its standard error, and does no harm: none at all on clean
-    cases, and none beyond the standard error under any shift. A lone case cannot show either.
+    cases, and none beyond the standard error under any shift.
     """
     chosen, root = 0, math.sqrt(len(scores))
-    for index in range(1, scores.shape[2] if len(scores) > 1 else 0):
+    for index in range(1, scores.shape[2]):
         changes = scores[..., index] - scores[..., 0]
         shifts = changes[:, 1:].mean(0) + changes[:, 1:].std(0, ddof=1) / root
         gains = (scores[..., index] - scores[..., chosen]).mean(1)
-        if min(changes[:, 0].mean(), *shifts) >= -MOST_HARM and gains.mean() > max(
-            LEAST_GAIN, gains.std(ddof=1) / root
-        ):
+        harmless = min(changes[:, 0].mean(), *shifts) >= -MOST_HARM
+        if harmless and gains.mean() > max(LEAST_GAIN, gains.std(ddof=1) / root):
             chosen = index
     return chosen
 
 
-def window(case: Case, patch: Sequence[int]) -> Case:
+def window(case: Case, labels: Labels, patch: Sequence[int]) -> Case:
     """At most a patch of the case, around the middle of what is marked in it."""
     image, mask = case
-    marked = np.argwhere(mask > 0)
+    marked = np.argwhere(labels.marked(mask))
     middle = marked[len(marked) // 2] if len(marked) else np.array(mask.shape) // 2
     starts = np.clip(middle - np.array(patch) // 2, 0, np.maximum(np.subtract(mask.shape, patch), 0))
     box = tuple(map(slice, starts, starts + patch))

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,23 +11,24 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from monai_tauflow.bundle.folder import has_weights, is_bundle, read_spec, save_bundle
-from monai_tauflow.bundle.spec import ModelSpec, Preparation, Tiling
+from monai_tauflow.bundle.folder import check_destination, save_bundle
+from monai_tauflow.bundle.spec import ModelSpec
 from monai_tauflow.bundle.weights import build_network
 from monai_tauflow.data.dataset import RawDataset
-from monai_tauflow.data.preparation import prepare, prepare_mask
-from monai_tauflow.errors import UserError
+from monai_tauflow.errors import UserError, brief_under_monai
 from monai_tauflow.inferers import Predictor
 from monai_tauflow.inferers.torch_engine import choose_device
 from monai_tauflow.metrics import dice_by_class, mean_dice
 from monai_tauflow.networks.blocks import to_channels_last
+from monai_tauflow.networks.segmenter import Segmenter
 from monai_tauflow.training import planning
-from monai_tauflow.training.batches import Augmentation, Case
+from monai_tauflow.training.batches import Case
 from monai_tauflow.training.budget import Budget
 from monai_tauflow.training.checkpoint import Checkpoint
+from monai_tauflow.training.plan import Plan, load, to_working
 from monai_tauflow.training.recipe import Learner, find_recipe
 from monai_tauflow.training.run import Run
-from monai_tauflow.training.tuning import ADAPTING_COST, Tuning
+from monai_tauflow.training.tuning import Tuning, candidates
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,7 @@ class BundleTraining:
         network_args: further arguments of the network, such as its switches.
     """
 
+    @brief_under_monai()
     def __init__(
         self,
         dataset: str | Path | None,
@@ -73,12 +74,16 @@ class BundleTraining:
             raise UserError(f"The seed is {seed}. Give one from 0 to 2^63 - 1.")
         recipe = find_recipe(network, preset or "fast")
         self.recipe = replace(recipe, size=size or recipe.size)
-        self.output, self.overwrite, self.seed, self.device = Path(output), overwrite, seed, choose_device(device)
+        self.output, self.overwrite, self.seed, self.device = Path(str(output)), overwrite, seed, choose_device(device)
         self.dataset = RawDataset.open(dataset)
         self.training_cases, self.validation_cases = self.dataset.split(fold)
         self.fold = "holdout" if fold is None else str(fold)
+        if fold == "all":  # that score is only a check, and not worth the time of every case
+            self.validation_cases = planning.sample(self.validation_cases)
         labels = self.dataset.labels
         self.network_args = self.recipe.network_args(2, len(self.dataset.channels), labels.heads, labels.has_regions)
+        if fixed := (network_args or {}).keys() & {*self.network_args, "regions"}:
+            raise UserError(f"The data and the preset set {', '.join(sorted(fixed))}. Leave that out of network_args.")
         self.network_args |= network_args or {}
         cases = repr((self.training_cases, self.validation_cases, labels)).encode()
         self.settings = {
@@ -91,127 +96,68 @@ class BundleTraining:
             "cases": hashlib.sha256(cases).hexdigest(),
         }
 
+    @brief_under_monai()
     def run(self) -> dict[str, Any]:
         """Returns the record of the run, which the bundle's metadata also holds, under `training`."""
         checkpoint = Checkpoint(self.output, self.settings)
-        state = None if self.overwrite else checkpoint.read()
-        self.check_output(resuming=state is not None)
-        spec, cases, augmentation = self.plan(None if state is None else checkpoint.spec(state))
-        validation = self.load(self.validation_cases, self.dataset.load)
+        state = checkpoint.read(self.overwrite)
+        if state is None:
+            check_destination(self.output, self.overwrite, spare=checkpoint.path)
+        checkpoint.path.parent.mkdir(parents=True, exist_ok=True)
+        plan = self.plan()
+        spec, validation = plan.spec, load(self.validation_cases, self.dataset.load)
         prepared = [to_working(case, spec.preparation) for case in planning.sample(validation)]
-        tuning = Tuning(prepared, spec.labels, spec.tiling.patch, self.budget)
-
-        with torch.random.fork_rng([]):
-            torch.manual_seed(self.seed)
-            network = to_channels_last(build_network(spec).to(self.device))
-        learner = Learner(network, self.recipe.loss(spec.labels), self.recipe.optimizer(network), self.device)
-        run = Run(self.recipe, learner, cases, augmentation, self.budget, self.seed)
+        tuning = Tuning(prepared, spec.labels, spec.tiling.patch, self.budget, held_out=self.fold != "all")
+        run, network = self.start(plan)
         if state is not None:
-            checkpoint.restore(state, run)
+            checkpoint.restore(state, spec, run)
             log.info("Resuming at step %d, %.0f%% of the way.", self.budget.step, 100 * self.budget.progress)
-        self.describe(spec, augmentation, learner)
 
-        def score(subset: Sequence[Case] = validation) -> float:
-            predictor = Predictor.from_networks(spec, [network], self.device)
+        def score(subset: Sequence[Case] = validation, model: ModelSpec = spec) -> float:
+            predictor = Predictor.from_networks(model, [network], self.device)
             return mean_dice([dice_by_class(predictor.predict(image), mask, spec.labels) for image, mask in subset])
 
         reserve = 0.0
         if self.budget.steps is None:
-            passes = (ADAPTING_COST if self.recipe.adapts else 1) + (self.recipe.patience is not None)
-            reserve = passes * estimate_seconds(score, validation) + tuning.estimate_seconds(network) + EXIT_SECONDS
+            slowest = replace(spec, adaptation=candidates(network)[-1], adapt=self.recipe.adapts)
+            scoring = estimate_seconds(lambda few: score(few, slowest), validation)
+            reserve = scoring * (2 if self.recipe.patience else 1) + tuning.estimate_seconds(network) + EXIT_SECONDS
         self.budget.begin(reserve)
         train(run, score, lambda: checkpoint.save(spec, run))
+
         spec = replace(spec, adaptation=tuning.choose(network, log.info), adapt=self.recipe.adapts)
-        dice = score()
         record = {
             **self.settings,
             "steps": self.budget.step,
-            "precision": str(learner.dtype).removeprefix("torch."),
-            "augmentation": asdict(augmentation),
+            "precision": run.learner.precision,
+            "augmentation": asdict(plan.augmentation),
             "training_cases": len(self.training_cases),
             "validation_cases": len(validation),
-            "validation_dice": dice,
+            "validation_dice": score(model=spec),
         }
         save_bundle(self.output, spec, [network.state_dict()], record)
         checkpoint.path.unlink(missing_ok=True)
         kind = "training cases (none was held out)" if self.fold == "all" else "held-out cases"
         log.info("Saved %s after %d steps.", self.output, self.budget.step)
-        log.info("Validation Dice: %.4f on %d %s, at native size.", dice, len(validation), kind)
+        log.info("Validation Dice: %.4f on %d %s, at native size.", record["validation_dice"], len(validation), kind)
+        if not any(spec.labels.marked(mask).any() for _, mask in validation):
+            log.warning("Those cases' masks are all blank, so that figure says little. Try another --fold.")
         return record
 
-    def check_output(self, resuming: bool) -> None:
-        if self.output.is_file():
-            raise UserError(f"{self.output} is a file. Give a folder for the model.")
-        if is_bundle(self.output):
-            read_spec(self.output)  # someone else's bundle is not ours to replace
-            if has_weights(self.output) and not (self.overwrite or resuming):
-                raise UserError(
-                    f"{self.output} already holds a trained model. Choose another place, or pass --overwrite."
-                )
-        elif not resuming:
-            files = (path for path in self.output.rglob("*") if path.is_file())
-            if any(path.name not in ("unfinished.pt", ".DS_Store") for path in files):
-                raise UserError(f"{self.output} holds files that are not a model. Choose a new or empty folder.")
-        (self.output / "models").mkdir(parents=True, exist_ok=True)
+    def plan(self) -> Plan:
+        return Plan.make(self.dataset, self.training_cases, self.recipe, self.network_args, self.fold)
 
-    def plan(self, earlier: ModelSpec | None) -> tuple[ModelSpec, list[Case], Augmentation]:
-        """Makes every choice from the training cases alone, and prepares them."""
-        labels = self.dataset.labels
-        names = planning.sample(self.training_cases)
-        raw = dict(zip(names, self.load(names, self.dataset.load), strict=True))
-        if not any(((mask > 0) & (mask != labels.ignore)).any() for _, mask in raw.values()):
-            raise UserError(
-                f"None of {len(raw)} training masks from across {self.dataset.folder} marks anything. Check them."
-            )
-        preparation = planning.choose_preparation(
-            self.dataset.channels, [*raw.values()], labels.ignore, self.recipe.size
-        )
-        if earlier is not None:
-            preparation = earlier.preparation
-        cases = self.load(
-            self.training_cases, lambda name: to_working(raw.get(name) or self.dataset.load(name), preparation)
-        )
-        patch = preparation.size or planning.choose_patch([mask.shape for _, mask in cases])
-        augmentation = planning.choose_augmentation(cases, labels.ignore, patch, self.recipe)
-        tiling = Tiling(patch, flips=self.recipe.averaged_flips(augmentation))
-        spec = ModelSpec(
-            self.recipe.network,
-            self.network_args,
-            self.dataset.channels,
-            labels,
-            preparation,
-            tiling,
-            [self.fold],
-            self.dataset.terms,
-        )
-        return earlier or spec, cases, augmentation
-
-    @staticmethod
-    def load(names: Sequence[str], read: Callable[[str], Case]) -> list[Case]:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            return list(tqdm(pool.map(read, names), "Loading", len(names), leave=False, unit="case", disable=None))
-
-    def describe(self, spec: ModelSpec, augmentation: Augmentation, learner: Learner) -> None:
-        def shape(lengths: Sequence[int]) -> str:
-            return "x".join(map(str, lengths))
-
-        size, spacing = spec.preparation.size, spec.preparation.spacing or [1]
-        choices = {
-            "cases": f"{len(self.training_cases)} to train on, {len(self.validation_cases)} to validate",
-            "working size": shape(size) if size else f"1/{spacing[0]:g} of each picture's own",
-            "patch": f"{shape(spec.tiling.patch)}, trained on crops of {shape(augmentation.crop)}",
-            "normalisation": ", ".join(dict.fromkeys(entry.scheme for entry in spec.preparation.normalization)),
-            "flips": " and ".join(("up-down", "left-right")[axis] for axis in augmentation.flips) or "none",
-            "device": f"{self.device}, {str(learner.dtype).removeprefix('torch.')}",
-        }
+    def start(self, plan: Plan) -> tuple[Run, Segmenter]:
+        """Builds a new network and its run, and says what was chosen."""
+        with torch.random.fork_rng([]):
+            torch.manual_seed(self.seed)
+            network = to_channels_last(build_network(plan.spec).to(self.device))
+        learner = Learner(network, self.recipe.loss(plan.spec.labels), self.recipe.optimizer(network), self.device)
         log.info("Training %s (%s) for %s.", self.recipe.network, self.recipe.preset, self.budget)
-        for name, choice in choices.items():
+        cases = f"{len(self.training_cases)} to train on, {len(self.validation_cases)} to validate"
+        for name, choice in {"cases": cases, **plan.choices(), "device": f"{self.device}, {learner.precision}"}.items():
             log.info("  %-14s %s", name, choice)
-
-
-def to_working(case: Case, preparation: Preparation) -> Case:
-    image, placement = prepare(case[0], preparation)
-    return image, prepare_mask(case[1], placement)
+        return Run(self.recipe, learner, plan.cases, plan.augmentation, self.budget, self.seed), network
 
 
 def estimate_seconds(score: Callable[[Sequence[Case]], float], cases: Sequence[Case]) -> float:
