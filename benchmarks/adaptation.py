@@ -137,9 +137,7 @@ def print_similarity(
 
 def choose_methods(arguments: argparse.Namespace, spec: ModelSpec, network: Segmenter) -> dict[str, Predictor]:
     published = ADAPTATIONS["published"]
-    # Statistics alone have the shares that training chose, so that they are as strong a rival as they can be.
-    statistics = replace(spec.adaptation, steps=0) or ADAPTATIONS["statistics"]
-    settings = {"none": False, "statistics": statistics, "M alone": published, "default": None}
+    settings = {"none": False, "statistics": "statistics", "M alone": published, "default": None}
     if arguments.options:
         settings |= {
             "M, early stop": replace(published, tolerance=0.005),

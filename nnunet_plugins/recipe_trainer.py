@@ -124,7 +124,9 @@ class RecipeTrainer(nnUNetTrainer):
         held_out = as_cases(volumes if self.fold == "all" else load_volumes(self.validation_set), len(patch), ignore)
         crops = Batches(held_out, Augmentation(augmentation.crop), self.batch_size, self.seed, self.device)
         self.pseudo_dice = PseudoDice(self.network, self.loss, crops, self.labels)
-        self.tuning = Tuning(held_out, self.labels, patch, self.budget, held_out=self.fold != "all")
+        self.tuning = Tuning(
+            self.run.batches.cases, held_out, self.labels, patch, self.budget, held_out=self.fold != "all"
+        )
         self.print_to_log_file(f"Training {self.recipe.network} for {self.budget} in {learner.dtype}: {augmentation}")
         return self.run.batches, crops
 

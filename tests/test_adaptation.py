@@ -20,10 +20,12 @@ from monai_tauflow.inferers import SMNInferer, adaptation
 from monai_tauflow.inferers.adaptation import fit
 from monai_tauflow.inferers.tiling import Tiles
 from monai_tauflow.networks import SMN, TauFlow, for_inference
+from monai_tauflow.networks.blocks import ConvNorm
+from monai_tauflow.networks.normalization import CaseNorm, CaseStatistics, survey
 from monai_tauflow.training import BundleTraining
 from monai_tauflow.training.tuning import best
 
-BOTH = {"mean": 0.1, "variance": 0.4, "steps": 3}
+BOTH = {"mean": 0.1, "variance": 0.4, "excess": 0.3, "steps": 3}
 PUBLISHED = ADAPTATIONS["published"]
 
 
@@ -70,6 +72,20 @@ def test_zero_steps_and_zero_blending_are_plain_inference(network, images):
 def test_whole_blending_is_batchnorm_on_the_case(network, images):
     own = fit(network, images[:1], Adaptation(mean=1, variance=1)).logits
     assert_close(own, network.train()(images[:1])["logits"], atol=1e-3, rtol=0)
+
+
+def test_only_an_unusual_variance_is_corrected(images):
+    torch.manual_seed(0)
+    block, images = ConvNorm(2, 3, 4, linear=True), 10 * images
+    survey(block, [images[:1] * 0.5, images[:1], images[:1] * 2])  # log-variances lie log 4 apart
+    for scale, left in (1.2, 1.2), (50, 2**0.5), (0.2, 2**-0.5):
+        with CaseStatistics(excess=1).in_use():
+            corrected = block(images[:1] * scale)
+        assert_close(corrected, block(images[:1] * left), atol=0.02, rtol=0.05)
+
+
+def test_training_surveys_every_layer(network):
+    assert all(layer.usual_spread.max() < 10 for layer in network.modules() if isinstance(layer, CaseNorm))
 
 
 def test_order_batching_and_threads_change_nothing_and_the_model_stays_as_it_was(network, images):

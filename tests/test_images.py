@@ -148,9 +148,9 @@ assert not {"torch", "monai", "nnunetv2"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_a_grey_model_reads_a_picture_with_coloured_marks(tmp_path):
+def test_a_grey_model_reads_a_picture_with_a_tint_and_coloured_marks(tmp_path):
     pixels = np.full((6, 8, 3), 90, np.uint8)
-    pixels[0, 0] = 255, 255, 0
+    pixels[..., 2], pixels[0, 0] = 92, (255, 255, 0)
     Image.fromarray(pixels).save(tmp_path / "marked.png")
     image = read_image([tmp_path / "marked.png"], 1)
     assert (image.shape, image[0, 0, 0], image[0, 1, 1]) == ((1, 6, 8), 226, 90)

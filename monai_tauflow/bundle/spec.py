@@ -94,6 +94,7 @@ class Adaptation:
     Args:
         mean: the share of the case's own mean in every BatchNorm.
         variance: the share of its own variance.
+        excess: the share that is made good of its variance's distance from the range that is usual in training cases.
         steps: of SMN's Algorithm 1, on the control neurons' matrix M.
         rate: the largest change of an entry of M in one step.
         tolerance: the change in the loss below which the steps stop early.
@@ -103,6 +104,7 @@ class Adaptation:
 
     mean: float = 0.0
     variance: float = 0.0
+    excess: float = 0.0
     steps: int = 0
     rate: float = 0.2
     tolerance: float = 0.0
@@ -110,7 +112,7 @@ class Adaptation:
     bits: int | None = None
 
     def __post_init__(self) -> None:
-        _require(0 <= self.mean <= 1 and 0 <= self.variance <= 1, "mean and variance are shares from 0 to 1")
+        _require(all(0 <= share <= 1 for share in self.shares), "mean, variance and excess are shares from 0 to 1")
         _require(isinstance(self.steps, int) and 0 <= self.steps <= 100, "steps must be a whole number from 0 to 100")
         _require(
             self.rate > 0 and self.tolerance >= 0 and self.prune >= 0, "rate must be positive, and no limit negative"
@@ -118,11 +120,15 @@ class Adaptation:
         _require(self.bits is None or self.bits in range(24), "bits must be a whole number from 0 to 23")
 
     @property
+    def shares(self) -> tuple[float, float, float]:
+        return self.mean, self.variance, self.excess
+
+    @property
     def changes_matrix(self) -> bool:
         return bool(self.steps or self.prune) or self.bits is not None
 
     def __bool__(self) -> bool:
-        return bool(self.mean or self.variance) or self.changes_matrix
+        return any(self.shares) or self.changes_matrix
 
     def __str__(self) -> str:
         plain = asdict(Adaptation())

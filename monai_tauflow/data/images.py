@@ -15,6 +15,7 @@ from monai_tauflow.files import whole_or_nothing
 
 PICTURE_ENDINGS = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp")
 VOLUME_ENDINGS = (".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".dcm", ".dicom")
+TINT = 0.03  # the share of its range by which the channels of a grey picture may differ
 LUMA = np.array([0.299, 0.587, 0.114])
 CHANNEL_FILE = re.compile(r"(.+)_(\d{4})")
 
@@ -23,7 +24,7 @@ def read_image(paths: Sequence[Path], channels: int | None = None) -> np.ndarray
     """Reads one case, from one file or from its channel files in order, in the files' own dtype.
 
     Alpha is dropped, unless `channels` is 2 or 4 and needs it. With `channels`, grey is repeated to RGB, and grey
-    that was saved as RGB is reduced, also with coloured marks on it; any other mismatch is an error.
+    that was saved as RGB is reduced, also if tinted or marked in colour; any other mismatch is an error.
     """
     parts = [decode(Path(path), alpha=len(paths) == 1 and channels in (2, 4)) for path in paths]
     if len({part.shape[1:] for part in parts}) > 1:
@@ -39,7 +40,12 @@ def read_image(paths: Sequence[Path], channels: int | None = None) -> np.ndarray
         return image.repeat(3, axis=0)
     if channels == 1 and len(parts) == 1 and is_grey(image):
         return image[:1]
-    if channels == 1 and len(parts) == 1 and len(image) == 3 and (image[1:] == image[0]).all(0).mean() > 0.5:
+    if (
+        channels == 1
+        and len(parts) == 1
+        and len(image) == 3
+        and np.median(np.ptp(image, axis=0)) <= TINT * np.ptp(image)
+    ):
         luminance = np.tensordot(LUMA, image, 1)[None]
         return (luminance if image.dtype.kind == "f" else luminance.round()).astype(image.dtype)
     raise UserError(f"{paths[0]} has {len(image)} channel(s), not {channels}. Give images like the training images.")

@@ -34,7 +34,7 @@ class Fit:
 
     network: Segmenter
     logits: Tensor
-    statistics: CaseStatistics = field(default_factory=lambda: CaseStatistics(0, 0))
+    statistics: CaseStatistics = field(default_factory=CaseStatistics)
     matrix: Tensor | None = None
     losses: list[float] = field(default_factory=list)
 
@@ -63,7 +63,7 @@ def fit(network: Segmenter, images: Tensor, settings: Adaptation) -> Fit:
 
 
 def _descend(network: Segmenter, images: Tensor, settings: Adaptation) -> Fit:
-    statistics, memory = CaseStatistics(settings.mean, settings.variance), network.memory
+    statistics, memory = CaseStatistics(*settings.shares), network.memory
     with statistics.in_use():
         if memory is None or not settings.changes_matrix:
             return Fit(network, network.maps(images)["logits"], statistics)
@@ -96,7 +96,7 @@ class AdaptingEngine:
     def __init__(self, ensemble: Ensemble, device: torch.device, settings: Adaptation) -> None:
         if settings.changes_matrix and ensemble.networks[0].memory is None:
             raise UserError("This network has no control neurons, so it has no M to adapt. Adapt its statistics.")
-        if (settings.mean or settings.variance) and not any(isinstance(m, CaseNorm) for m in ensemble.modules()):
+        if any(settings.shares) and not any(isinstance(m, CaseNorm) for m in ensemble.modules()):
             raise UserError("This network's BatchNorm is folded, so it has no statistics to adapt. Give it unfolded.")
         self.ensemble, self.device, self.settings = ensemble, device, settings
 

@@ -107,7 +107,7 @@ class BundleTraining:
         plan = self.plan()
         spec, validation = plan.spec, load(self.validation_cases, self.dataset.load)
         prepared = [to_working(case, spec.preparation) for case in planning.sample(validation)]
-        tuning = Tuning(prepared, spec.labels, spec.tiling.patch, self.budget, held_out=self.fold != "all")
+        tuning = Tuning(plan.cases, prepared, spec.labels, spec.tiling.patch, self.budget, held_out=self.fold != "all")
         run, network = self.start(plan)
         if state is not None:
             checkpoint.restore(state, spec, run)
