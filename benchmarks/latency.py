@@ -82,9 +82,9 @@ def in_pytorch() -> dict[str, Callable[[], object]]:
     peer, smn = nnunet_2d().requires_grad_(False), for_inference(SMN(2, 3, 2), fold=False)
     return {
         f"{PEER}, PyTorch": lambda: peer(plain),
-        "SMN fast, statistics, PyTorch": lambda: fit(smn, image, Adaptation(excess=0.7)),
-        "SMN fast, those and 3 steps, PyTorch": lambda: fit(smn, image, Adaptation(excess=0.7, steps=3)),
-        "SMN fast, those and 5 steps, PyTorch": lambda: fit(smn, image, Adaptation(excess=0.7, steps=5)),
+        "SMN fast, statistics, PyTorch": lambda: fit(smn, image, Adaptation(variance=0.4)),
+        "SMN fast, those and 3 steps, PyTorch": lambda: fit(smn, image, Adaptation(variance=0.4, steps=3)),
+        "SMN fast, those and 5 steps, PyTorch": lambda: fit(smn, image, Adaptation(variance=0.4, steps=5)),
     }
 
 

@@ -175,7 +175,7 @@ class RecipeTrainer(nnUNetTrainer):
 
     def closing_seconds(self) -> float:
         """The time from the end of the schedule to that of the command, measured by a rehearsal."""
-        self.network.stored.value = candidates(self.network)[-1]  # the slowest that may be chosen
+        self.network.stored.value = candidates(self.network, unusual_only=False)[-1]  # the slowest there can be
         # nnU-Net tells a trainer of --npz only after the training.
         validation = Validation(self, self.validation_set, "--npz" in sys.argv).estimate_seconds()
         self.network.stored.value = Adaptation()

@@ -8,24 +8,23 @@ import numpy as np
 import pytest
 import torch
 from monai.bundle import run as bundle_run
+from torch.nn import functional
 from torch.testing import assert_close
 
 from monai_tauflow.bundle.folder import load_bundle, read_spec, save_bundle
 from monai_tauflow.bundle.spec import ADAPTATIONS, Adaptation, Tiling
 from monai_tauflow.data.convert import convert
 from monai_tauflow.data.images import read_image
-from monai_tauflow.data.synthetic import write_folder
+from monai_tauflow.data.synthetic import generate, write_folder
 from monai_tauflow.errors import UserError
 from monai_tauflow.inferers import SMNInferer, adaptation
 from monai_tauflow.inferers.adaptation import fit
 from monai_tauflow.inferers.tiling import Tiles
 from monai_tauflow.networks import SMN, TauFlow, for_inference
-from monai_tauflow.networks.blocks import ConvNorm
-from monai_tauflow.networks.normalization import CaseNorm, CaseStatistics, survey
 from monai_tauflow.training import BundleTraining
 from monai_tauflow.training.tuning import best
 
-BOTH = {"mean": 0.1, "variance": 0.4, "excess": 0.3, "steps": 3}
+BOTH = {"mean": 0.1, "variance": 0.4, "steps": 3}
 PUBLISHED = ADAPTATIONS["published"]
 
 
@@ -74,18 +73,22 @@ def test_whole_blending_is_batchnorm_on_the_case(network, images):
     assert_close(own, network.train()(images[:1])["logits"], atol=1e-3, rtol=0)
 
 
-def test_only_an_unusual_variance_is_corrected(images):
-    torch.manual_seed(0)
-    block, images = ConvNorm(2, 3, 4, linear=True), 10 * images
-    survey(block, [images[:1] * 0.5, images[:1], images[:1] * 2])  # log-variances lie log 4 apart
-    for scale, left in (1.2, 1.2), (50, 2**0.5), (0.2, 2**-0.5):
-        with CaseStatistics(excess=1).in_use():
-            corrected = block(images[:1] * scale)
-        assert_close(corrected, block(images[:1] * left), atol=0.02, rtol=0.05)
+def test_a_usual_case_is_left_alone_and_an_unusual_one_adapted_to(network):
+    rng, settings = np.random.default_rng(5), Adaptation(**BOTH, unusual_only=True)
+    pictures = [(torch.tensor(generate(rng, (64, 96))[0][None]) - 170.0) / 40 for _ in range(90)]
+    with torch.no_grad():
+        network.encoder.novelty.survey([network.encoder.signature(picture) for picture in pictures[:70]])
+    fresh = pictures[70:]
+    assert sum(torch.equal(fit(network, each, settings).logits, network(each)) for each in fresh) >= 18
+    assert sum(network.encoder.is_unusual(functional.pad(each, [20, 10, 8, 8])) for each in fresh) <= 2
+    noisy = fresh[0] + torch.tensor(rng.normal(0, 1, fresh[0].shape)).float()
+    assert_close(fit(network, noisy, settings).logits, fit(network, noisy, Adaptation(**BOTH)).logits)
+    assert (fit(network, noisy, settings).logits - network(noisy)).abs().max() > 0.1
 
 
-def test_training_surveys_every_layer(network):
-    assert all(layer.usual_spread.max() < 10 for layer in network.modules() if isinstance(layer, CaseNorm))
+def test_training_surveys_its_cases(network):
+    assert network.encoder.novelty.precision.any()
+    assert not SMN(2, 3, 2).encoder.is_unusual(100 * torch.randn(1, 3, 32, 32))
 
 
 def test_order_batching_and_threads_change_nothing_and_the_model_stays_as_it_was(network, images):

@@ -148,7 +148,7 @@ def summary(fold):
 
 def assert_same_weights(first, second):
     first, second = (
-        {k: v for k, v in each["network_weights"].items() if k != ADAPTATION_KEY and ".usual_" not in k}
+        {k: v for k, v in each["network_weights"].items() if k != ADAPTATION_KEY and ".novelty." not in k}
         for each in (first, second)
     )
     torch.testing.assert_close(first, second, rtol=0, atol=0)

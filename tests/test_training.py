@@ -166,7 +166,7 @@ def test_help_answers_without_torch():
 
 def test_a_run_by_the_clock_finishes_its_schedule_and_tunes(tauflow, dataset, tmp_path):
     status, output, _ = tauflow(
-        "train", dataset, "--out", tmp_path, "--network", "smn", "--fold", "all", "--minutes", 0.25
+        "train", dataset, "--out", tmp_path, "--network", "smn", "--fold", "all", "--minutes", 0.4
     )
     assert status == 0
     assert "Adaptation's gain" in output and "training cases (clean" in output

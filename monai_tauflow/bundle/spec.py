@@ -94,25 +94,25 @@ class Adaptation:
     Args:
         mean: the share of the case's own mean in every BatchNorm.
         variance: the share of its own variance.
-        excess: the share that is made good of its variance's distance from the range that is usual in training cases.
         steps: of SMN's Algorithm 1, on the control neurons' matrix M.
         rate: the largest change of an entry of M in one step.
         tolerance: the change in the loss below which the steps stop early.
         prune: entries of M that are no larger than this count as zero.
         bits: M is rounded to this many binary places.
+        unusual_only: whether a case that looks like the training cases is left alone.
     """
 
     mean: float = 0.0
     variance: float = 0.0
-    excess: float = 0.0
     steps: int = 0
     rate: float = 0.2
     tolerance: float = 0.0
     prune: float = 0.0
     bits: int | None = None
+    unusual_only: bool = False
 
     def __post_init__(self) -> None:
-        _require(all(0 <= share <= 1 for share in self.shares), "mean, variance and excess are shares from 0 to 1")
+        _require(0 <= self.mean <= 1 and 0 <= self.variance <= 1, "mean and variance are shares from 0 to 1")
         _require(isinstance(self.steps, int) and 0 <= self.steps <= 100, "steps must be a whole number from 0 to 100")
         _require(
             self.rate > 0 and self.tolerance >= 0 and self.prune >= 0, "rate must be positive, and no limit negative"
@@ -120,19 +120,16 @@ class Adaptation:
         _require(self.bits is None or self.bits in range(24), "bits must be a whole number from 0 to 23")
 
     @property
-    def shares(self) -> tuple[float, float, float]:
-        return self.mean, self.variance, self.excess
-
-    @property
     def changes_matrix(self) -> bool:
         return bool(self.steps or self.prune) or self.bits is not None
 
     def __bool__(self) -> bool:
-        return any(self.shares) or self.changes_matrix
+        return bool(self.mean or self.variance) or self.changes_matrix
 
     def __str__(self) -> str:
-        plain = asdict(Adaptation())
-        return ", ".join(f"{key} {value:g}" for key, value in asdict(self).items() if value != plain[key]) or "none"
+        plain = asdict(Adaptation(unusual_only=self.unusual_only))
+        parts = [f"{key} {value:g}" for key, value in asdict(self).items() if value != plain[key]]
+        return ", ".join(parts + ["for unusual cases"] * self.unusual_only) if self else "none"
 
 
 ADAPTATIONS = {"published": Adaptation(steps=5), "statistics": Adaptation(variance=0.4)}

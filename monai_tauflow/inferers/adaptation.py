@@ -34,7 +34,7 @@ class Fit:
 
     network: Segmenter
     logits: Tensor
-    statistics: CaseStatistics = field(default_factory=CaseStatistics)
+    statistics: CaseStatistics = field(default_factory=lambda: CaseStatistics(0, 0))
     matrix: Tensor | None = None
     losses: list[float] = field(default_factory=list)
 
@@ -55,7 +55,8 @@ def fit(network: Segmenter, images: Tensor, settings: Adaptation) -> Fit:
             network = copy.deepcopy(network)
         images = images.to(next(network.parameters()).dtype, copy=True)
         pixels = images.transpose(0, 1).flatten(1)
-        if (pixels.amax(1) - pixels.amin(1)).max() > 1e-5:
+        blank = (pixels.amax(1) - pixels.amin(1)).max() <= 1e-5
+        if not blank and (not settings.unusual_only or network.encoder.is_unusual(images)):
             fitted = _descend(network, images, settings)
             if fitted.logits.isfinite().all() and np.isfinite(fitted.losses).all():
                 return fitted
@@ -63,7 +64,7 @@ def fit(network: Segmenter, images: Tensor, settings: Adaptation) -> Fit:
 
 
 def _descend(network: Segmenter, images: Tensor, settings: Adaptation) -> Fit:
-    statistics, memory = CaseStatistics(*settings.shares), network.memory
+    statistics, memory = CaseStatistics(settings.mean, settings.variance), network.memory
     with statistics.in_use():
         if memory is None or not settings.changes_matrix:
             return Fit(network, network.maps(images)["logits"], statistics)
@@ -96,7 +97,8 @@ class AdaptingEngine:
     def __init__(self, ensemble: Ensemble, device: torch.device, settings: Adaptation) -> None:
         if settings.changes_matrix and ensemble.networks[0].memory is None:
             raise UserError("This network has no control neurons, so it has no M to adapt. Adapt its statistics.")
-        if any(settings.shares) and not any(isinstance(m, CaseNorm) for m in ensemble.modules()):
+        folded = not any(isinstance(layer, CaseNorm) for layer in ensemble.modules())
+        if folded and (settings.mean or settings.variance or settings.unusual_only):
             raise UserError("This network's BatchNorm is folded, so it has no statistics to adapt. Give it unfolded.")
         self.ensemble, self.device, self.settings = ensemble, device, settings
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from monai_tauflow.networks.blocks import ConvNorm, Residual, conv
+from monai_tauflow.networks.novelty import Novelty, signature
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Encoder(nn.Module):
 
     def __init__(self, dims: int, in_channels: int, sizes: Backbone) -> None:
         super().__init__()
-        self.stride = sizes.stride
+        self.stride, self.novelty = sizes.stride, Novelty(sizes.widths[0])
         self.levels = nn.ModuleList(
             nn.Sequential(
                 ConvNorm(dims, inputs, width, 3, stride=2 if level else sizes.stem_stride),
@@ -65,6 +66,13 @@ class Encoder(nn.Module):
             x = level(x)
             features.append(x)
         return features
+
+    def signature(self, case: Tensor) -> Tensor:
+        return signature(self.get_submodule("levels.0.0.0"), case)  # type: ignore[arg-type]
+
+    def is_unusual(self, case: Tensor) -> bool:
+        """Whether a case, (parts, channels, *spatial), is unlike those surveyed. BatchNorm must not be folded."""
+        return bool(self.novelty(self.signature(case)) > 1)
 
 
 class Up(nn.Module):

@@ -3,18 +3,16 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from itertools import takewhile
 
 import numpy as np
+import torch
 
-from monai_tauflow.bundle.spec import ADAPTATIONS, Adaptation
+from monai_tauflow.bundle.spec import Adaptation, Tiling
 from monai_tauflow.data.labels import Labels
-from monai_tauflow.inferers.adaptation import fit
-from monai_tauflow.inferers.torch_engine import as_batch
+from monai_tauflow.inferers.adaptation import make_engine
+from monai_tauflow.inferers.predictor import infer
+from monai_tauflow.inferers.torch_engine import Ensemble, as_batch
 from monai_tauflow.metrics import dice_by_class, mean_dice
-from monai_tauflow.networks import for_inference
-from monai_tauflow.networks.normalization import survey
 from monai_tauflow.networks.segmenter import Segmenter
 from monai_tauflow.training import planning
 from monai_tauflow.training.batches import Case
@@ -23,14 +21,12 @@ from monai_tauflow.training.shifts import SHIFTS, shifted
 
 MOST_HARM, LEAST_GAIN = 0.002, 0.001  # in mean Dice
 MOST_CASES, STEPS_PER_CASE, TIME_SHARE = 100, 30, 0.1
-STATISTICS = [Adaptation(excess=0.7), Adaptation(variance=0.2), ADAPTATIONS["statistics"]]
-STEPS = replace(ADAPTATIONS["published"], steps=3)
 
 
 class Tuning:
     """Surveys what is usual in the `training` cases, then scores each candidate on `cases`, clean and shifted.
 
-    It takes at most a tenth of a run's minutes.
+    The scoring takes at most a tenth of a run's minutes.
     """
 
     def __init__(
@@ -42,35 +38,34 @@ class Tuning:
         budget: Budget,
         held_out: bool,
     ) -> None:
-        self.kind = "validation" if held_out else "training"
-        count = MOST_CASES if budget.steps is None else np.clip(budget.steps // STEPS_PER_CASE, 2, MOST_CASES)
+        self.labels, self.tiling, self.kind = labels, Tiling(list(patch)), "validation" if held_out else "training"
+        count = MOST_CASES if budget.steps is None else min(max(budget.steps // STEPS_PER_CASE, 2), MOST_CASES)
         order = np.random.default_rng(0).permutation(len(cases))[:count]
-        self.cases, self.labels = [window(cases[index], labels, patch) for index in order], labels
-        self.surveyed = [window(case, labels, patch)[0] for case in planning.sample(training, 2 * int(count))]
+        self.cases = [window(cases[index], labels, patch) for index in order]
+        self.surveyed = [window(case, labels, patch)[0] for case in planning.sample(training, 2 * MOST_CASES)]
         self.typical = float(np.median([size for _, mask in cases if (size := labels.marked(mask).sum())] or [1]))
         self.seconds = 60 * budget.minutes * TIME_SHARE if budget.steps is None else math.inf
 
     def estimate_seconds(self, network: Segmenter) -> float:
         """Before training, for the budget to reserve."""
-        network = for_inference(network, fold=False)
+        ensemble = Ensemble([network], fold=False)
         for _ in range(2):  # the first round sets up kernels
             began = time.monotonic()
-            self.score(network, *self.cases[0])
-        rounds = (1 + len(SHIFTS)) * len(self.cases) + len(self.surveyed) / len(STATISTICS)
-        self.seconds = min(self.seconds, 1.3 * (time.monotonic() - began) * rounds)
-        return self.seconds
+            signatures(network, self.surveyed[:1])
+            surveyed = time.monotonic()
+            self.score(ensemble, *self.cases[0], always=True)
+        self.seconds = min(self.seconds, (time.monotonic() - surveyed) * (1 + len(SHIFTS)) * len(self.cases))
+        return self.seconds + (surveyed - began) * len(self.surveyed)
 
     def choose(self, network: Segmenter, say: Callable[[str], object]) -> Adaptation:
-        """Returns the best settings, and passes what was found to `say`, line by line."""
-        began, device = time.monotonic(), next(network.parameters()).device
-        deadline, rng = began + self.seconds, np.random.default_rng(0)
-        in_time = takewhile(lambda _: time.monotonic() < began + self.seconds / 4, rng.permutation(len(self.surveyed)))
-        survey(network, (as_batch(self.surveyed[index][None], device) for index in in_time))
-        network, began, rows = for_inference(network, fold=False), time.monotonic(), []
+        """Stores the survey in the network, returns the best settings, and passes what was found to `say`."""
+        network.encoder.novelty.survey(signatures(network, self.surveyed))
+        ensemble, rng = Ensemble([network], fold=False), np.random.default_rng(0)
+        began, rows = time.monotonic(), []
         for image, mask in self.cases:
             views = [image, *(shifted(image, shift, rng) for shift in SHIFTS)]
-            rows.append([self.score(network, view, mask) for view in views])
-            if began + (time.monotonic() - began) * (1 + 1 / len(rows)) > deadline:
+            rows.append([self.score(ensemble, view, mask) for view in views])
+            if (time.monotonic() - began) * (1 + 1 / len(rows)) > self.seconds:
                 break
         if len(rows) < 2:
             say(f"One {self.kind} case (no data or time for more) cannot judge adaptation. It is switched off.")
@@ -82,26 +77,46 @@ class Tuning:
         for option, gain in zip(options[1:], gains.T[1:], strict=True):
             mark = " (chosen)" if option == chosen else ""
             say(f"  {gain[0]:+6.2f} {gain[1:].mean():+6.2f} {gain.min():+6.2f}  {option}{mark}")
-        if not any(chosen.shares):
-            say("Using a case's own statistics showed no clear and harmless gain, so it is switched off.")
+        if not chosen.variance:
+            say("Blending a case's own statistics showed no clear and harmless gain, so it is switched off.")
         if network.memory is not None and not chosen.steps:
             say("Adapting M added nothing measurable, so it is switched off.")
         return chosen
 
-    def score(self, network: Segmenter, image: np.ndarray, mask: np.ndarray) -> list[float]:
-        """Each candidate's Dice. On a blank mask, it is that of a typical structure found beside the false pixels."""
-        batch = as_batch(image[None], next(network.parameters()).device)
-        logits = (fit(network, batch, option).logits[0].cpu().numpy() for option in candidates(network))
-        found = [self.labels.decode(each) for each in logits]
+    def score(self, ensemble: Ensemble, image: np.ndarray, mask: np.ndarray, always: bool = False) -> list[float]:
+        """Each candidate's Dice, padded as in prediction. `always` adapts to a usual case too."""
+        (network,), device = ensemble.networks, next(ensemble.parameters()).device
+        options = candidates(network, unusual_only=False)
+        adapts = always or network.encoder.is_unusual(as_batch(image[None], device))
+        logits = (
+            infer(make_engine(ensemble, device, each), image, self.tiling) for each in options[: None if adapts else 1]
+        )
+        scores = [self.dice(self.labels.decode(each), mask) for each in logits]
+        return scores if adapts else scores * len(options)
+
+    def dice(self, found: np.ndarray, mask: np.ndarray) -> float:
+        """On a blank mask, it is that of a typical structure found beside the false pixels."""
         if self.labels.marked(mask).any():
-            return [mean_dice([dice_by_class(each, mask, self.labels)]) for each in found]
-        return [2 * self.typical / (2 * self.typical + np.count_nonzero(each[mask == 0])) for each in found]
+            return mean_dice([dice_by_class(found, mask, self.labels)])
+        return 2 * self.typical / (2 * self.typical + np.count_nonzero(found[mask == 0]))
 
 
-def candidates(network: Segmenter) -> list[Adaptation]:
-    """From the plainest to the costliest."""
-    with_steps = [] if network.memory is None else [STEPS, replace(STEPS, excess=STATISTICS[0].excess)]
-    return [Adaptation(), *STATISTICS, *with_steps]
+@torch.no_grad()
+def signatures(network: Segmenter, images: Sequence[np.ndarray]) -> list[torch.Tensor]:
+    device = next(network.parameters()).device
+    return [network.encoder.signature(as_batch(image[None], device)) for image in images]
+
+
+def candidates(network: Segmenter, unusual_only: bool = True) -> list[Adaptation]:
+    """From the plainest to the costliest.
+
+    All leave usual cases alone: a few dozen validation cases cannot show that adapting to those does no harm.
+    """
+    parts = [(0.2, 0), (0.4, 0)] + ([] if network.memory is None else [(0.0, 3), (0.2, 3)])
+    return [
+        Adaptation(),
+        *(Adaptation(variance=share, steps=steps, unusual_only=unusual_only) for share, steps in parts),
+    ]
 
 
 def best(scores: np.ndarray) -> int:

@@ -119,7 +119,7 @@ class BundleTraining:
 
         reserve = 0.0
         if self.budget.steps is None:
-            slowest = replace(spec, adaptation=candidates(network)[-1], adapt=self.recipe.adapts)
+            slowest = replace(spec, adaptation=candidates(network, unusual_only=False)[-1], adapt=self.recipe.adapts)
             scoring = estimate_seconds(lambda few: score(few, slowest), validation)
             reserve = scoring * (2 if self.recipe.patience else 1) + tuning.estimate_seconds(network) + EXIT_SECONDS
         self.budget.begin(reserve)
