@@ -114,7 +114,7 @@ def test_a_senseless_budget_is_refused(length):
 def test_small_and_thin_structures_keep_their_resolution():
     shape = (800, 800)
     large = disc(shape, (400, 400), 150)
-    nuclei = np.tile(disc((40, 40), (20, 20), 9), (20, 20))
+    nuclei = np.tile(disc((40, 40), (20, 20), 12), (20, 20))
     vessel = np.zeros(shape, np.uint8)
     vessel[:, 100:105] = 1
     assert planning.choose_scale([large], None) > 3

@@ -16,6 +16,7 @@ Item = TypeVar("Item")
 
 SAMPLE, CASES_PER_CLASS = 120, 20
 WORKING_THICKNESS = 4.5  # working pixels; that of a disc 18 wide, or of a line 9 wide
+LEAST_ROOM = 1.5  # structures that could shrink less than this, such as nuclei, keep their resolution
 SMALLEST_SIDE = 128
 STRIDE = {2: 32, 3: 16}
 LARGEST_PATCH = {2: 1024, 3: 128}
@@ -62,7 +63,8 @@ def thickness(masks: Sequence[np.ndarray], ignore: int | None) -> float:
 def choose_scale(masks: Sequence[np.ndarray], ignore: int | None) -> float:
     """By how much pictures shrink, in quarters: as far as their thinnest class allows, and never below 128²."""
     side = float(np.median([mask.size ** (1 / mask.ndim) for mask in masks]))
-    return max(1.0, math.floor(4 * min(thickness(masks, ignore) / WORKING_THICKNESS, side / SMALLEST_SIDE)) / 4)
+    room = thickness(masks, ignore) / WORKING_THICKNESS
+    return 1.0 if room < LEAST_ROOM else max(1.0, math.floor(4 * min(room, side / SMALLEST_SIDE)) / 4)
 
 
 def choose_normalization(channels: Sequence[str], cases: Sequence[Case]) -> list[Normalization]:
