@@ -29,8 +29,7 @@ class PseudoDice:
 
     def count_batch(self, images: torch.Tensor, masks: torch.Tensor) -> dict[str, Any]:
         logits = self.network(images)
-        regions = [*self.labels.foreground.values()] if self.labels.has_regions else None
-        target = Target.from_masks(masks, self.labels.heads, regions, self.labels.ignore)
+        target = Target.from_masks(masks, self.labels.heads, self.labels.regions, self.labels.ignore)
         chosen = logits == logits.amax(1, keepdim=True) if target.exclusive else logits > 0
         both, predicted, true = (
             pixels[:, int(target.exclusive) :].flatten(2).sum((0, 2)).cpu().numpy()

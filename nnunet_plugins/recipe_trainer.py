@@ -146,7 +146,7 @@ class RecipeTrainer(nnUNetTrainer):
             self.run_epoch()
         if self.run.best_weights is not None:
             self.score()
-            self.run.finish(self.network)
+            self.run.finish()
         self.network.stored.value = self.tuning.choose(self.network, self.print_to_log_file)
         self.finished = True
         self.plot.draw(self.output_folder)
@@ -171,7 +171,7 @@ class RecipeTrainer(nnUNetTrainer):
     def score(self) -> None:
         """For early stopping, on about as many crops as there are validation cases."""
         batches = min(1 + len(self.dataloader_val.cases) // self.batch_size, MOST_PSEUDO_BATCHES)
-        self.run.score(mean_dice(self.pseudo_dice.count(batches)), self.network)
+        self.run.score(mean_dice(self.pseudo_dice.count(batches)))
 
     def closing_seconds(self) -> float:
         """The time from the end of the schedule to that of the command, measured by a rehearsal."""

@@ -129,7 +129,7 @@ def test_bad_options_get_one_line(tauflow, dataset, tmp_path, options, cause):
 
 def test_the_paper_recipe_stops_early_with_its_best_weights(dataset, tmp_path, monkeypatch):
     seen, note = [], Run.score
-    monkeypatch.setattr(Run, "score", lambda run, dice, network: note(run, seen.append(dice) or dice, network))
+    monkeypatch.setattr(Run, "score", lambda run, dice: note(run, seen.append(dice) or dice))
     training = BundleTraining(dataset, tmp_path, preset="paper", steps=500, size=32, fold=0)
     training.recipe = replace(training.recipe, patience=2)
     record = training.run()

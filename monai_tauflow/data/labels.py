@@ -51,6 +51,11 @@ class Labels:
         return any(len(values) > 1 for values in self.foreground.values())
 
     @property
+    def regions(self) -> list[list[int]] | None:
+        """The values of each output channel's region; None if the channels are classes."""
+        return list(self.foreground.values()) if self.has_regions else None
+
+    @property
     def heads(self) -> int:
         """How many channels the network puts out: one a region, or one a class with the background."""
         return len(self.foreground) if self.has_regions else len(self.values)

@@ -65,8 +65,7 @@ class Recipe:
         return self.network == "SMN"
 
     def loss(self, labels: Labels) -> CompositeLoss:
-        regions = list(labels.foreground.values()) if labels.has_regions else None
-        return getattr(losses, f"{self.network}Loss")(self.preset, regions, labels.ignore)
+        return getattr(losses, f"{self.network}Loss")(self.preset, labels.regions, labels.ignore)
 
     def optimizer(self, network: nn.Module) -> MuonAdamW:
         return MuonAdamW(network, self.rate, self.muon_rate, self.weight_decay)
@@ -141,8 +140,8 @@ class Learner:
         if torch.nn.utils.clip_grad_norm_(self.weights, MAX_GRADIENT_NORM).isfinite():
             self.skipped = 0
             self.optimizer.step()
-        elif (skipped := self.skipped + 1) <= MOST_SKIPPED * self.scaler.is_enabled():
-            self.skipped = skipped  # fp16 overflows until its scale has settled
+        elif self.scaler.is_enabled() and self.skipped < MOST_SKIPPED:
+            self.skipped += 1  # fp16 overflows until its scale has settled
         else:
             raise UserError(
                 f"The gradient is not finite in {self.dtype} on {self.device}. The last checkpoint is kept."

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from monai_tauflow.training.batches import Augmentation, Batches, Case
 from monai_tauflow.training.budget import Budget
@@ -55,15 +55,15 @@ class Run:
         """Early stopping looks at the end of each epoch."""
         return self.recipe.patience is not None and self.budget.step % self.steps_per_epoch == 0
 
-    def score(self, dice: float, network: nn.Module) -> None:
+    def score(self, dice: float) -> None:
         if dice > self.best_dice:
             self.best_dice, self.best_step = dice, self.budget.step
-            self.best_weights = copy.deepcopy(network.state_dict())
+            self.best_weights = copy.deepcopy(self.learner.network.state_dict())
 
-    def finish(self, network: nn.Module) -> None:
+    def finish(self) -> None:
         """Goes back to the best weights, if the recipe keeps them."""
         if self.best_weights is not None:
-            network.load_state_dict(self.best_weights)
+            self.learner.network.load_state_dict(self.best_weights)
 
     def state_dict(self) -> dict[str, Any]:
         """What a resume needs beside the network and the optimiser."""

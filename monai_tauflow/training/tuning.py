@@ -122,8 +122,8 @@ def candidates(network: Segmenter, unusual_only: bool = True) -> list[Adaptation
 def best(scores: np.ndarray) -> int:
     """Takes Dice by (case, condition, candidate), the first candidate being no adaptation.
 
-    A candidate displaces a plainer one if it gains more than its standard error, and does no harm: none at all on clean
-    cases, and none beyond the standard error under any shift.
+    A candidate displaces a plainer one if it gains more than its standard error, and loses at most `MOST_HARM`:
+    outright on clean cases, and beyond the standard error under any shift.
     """
     chosen, root = 0, math.sqrt(len(scores))
     for index in range(1, scores.shape[2]):

@@ -175,11 +175,11 @@ def train(run: Run, score: Callable[[], float], save: Callable[[], None]) -> Non
         while not run.done:
             loss = run.step()
             if run.wants_score or (run.done and run.best_weights is not None):
-                run.score(score(), run.learner.network)
+                run.score(score())
             if time.monotonic() - saved > CHECKPOINT_SECONDS:
                 save()
                 saved = time.monotonic()
             bar.set_postfix_str(f"step {run.budget.step}, loss {loss:.3f}", refresh=False)
             bar.update(run.budget.progress - bar.n)
     save()
-    run.finish(run.learner.network)
+    run.finish()
