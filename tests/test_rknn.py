@@ -94,7 +94,8 @@ def test_lowering_keeps_the_logits_at_any_size(tauflow_graph, height, width):
     tile = np.random.default_rng(0).standard_normal((1, 3, height, width), np.float32)
     (logits,) = onnxruntime.InferenceSession(lowered.SerializeToString()).run(None, {"image": tile})
     np.testing.assert_allclose(logits, network(torch.from_numpy(tile)), atol=1e-4)
-    assert not {node.op_type for node in lowered.graph.node} & {"Log", "Shape", "MaxPool"}
+    kinds = {node.op_type for node in lowered.graph.node}
+    assert kinds & {"Log", "Shape", "MaxPool", "DepthToSpace"} == {"DepthToSpace"}
 
 
 def test_each_attempt_at_int8_keeps_one_more_level_in_fp16(tauflow_graph):

@@ -101,6 +101,17 @@ class Up(nn.Module):
         return self.fuse(torch.cat([x, skip], 1) if self.concatenate else x + skip)
 
 
+def pixel_shuffle(x: Tensor, stride: int) -> Tensor:
+    """The two forms are equal. ONNX Runtime vectorises a transpose that moves one axis, but not its DepthToSpace."""
+    if stride == 1:
+        return x
+    if not torch.jit.is_tracing():
+        return functional.pixel_shuffle(x, stride)
+    batch, _, height, width = x.shape
+    rows = x.reshape(-1, stride, height * width).transpose(1, 2).reshape(-1, stride, height, width * stride)
+    return rows.transpose(1, 2).reshape(batch, -1, height * stride, width * stride)
+
+
 class Head(nn.Module):
     """Features to logits on the image's grid, by a pixel shuffle if the features have half its resolution."""
 
@@ -118,7 +129,7 @@ class Head(nn.Module):
     def forward(self, features: Tensor, image: Tensor) -> Tensor:
         x, s = self.seg_layers(features), self.stride
         if x.ndim == 4:
-            return functional.pixel_shuffle(x, s)[:, :, : image.shape[2], : image.shape[3]]
+            return pixel_shuffle(x, s)[:, :, : image.shape[2], : image.shape[3]]
         batch, _, depth, height, width = x.shape
         x = x.reshape(batch, self.out_channels, s, s, s, depth, height, width).permute(0, 1, 5, 2, 6, 3, 7, 4)
         x = x.reshape(batch, self.out_channels, depth * s, height * s, width * s)

@@ -39,7 +39,7 @@ class ConvLTCCell(nn.Module):
         for weight in weights:
             weight = weight.to(drive.dtype)[:, :, None]
             tau = time_constant(weight * raw_tau + bias)
-            recurrent = self.recurrent(state.flatten(0, 1)).reshape(state.shape)
+            recurrent = self.recurrent(state.flatten(0, 1)).reshape_as(state)
             target = torch.tanh(recurrent + weight * drive)
             state = state + (target - state) / (tau / self.dt + 1 if self.implicit else tau / self.dt)
             states.append(state)

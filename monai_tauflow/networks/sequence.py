@@ -101,7 +101,7 @@ class TauFlowSequence(nn.Module):
 
         shares = (masks[-1] * spread(gates, x))[:, :, None]
         state = self.evolve(x, features, [mask * spread(strength, x) for mask in masks], shares, maps)
-        state = self.norm(state.flatten(0, 1)).reshape(state.shape)
+        state = self.norm(state.flatten(0, 1)).reshape_as(state)
         fused = (state * shares.to(state.dtype)).sum(1)
         return self.project(fused), maps
 

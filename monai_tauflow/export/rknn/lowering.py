@@ -75,7 +75,7 @@ class _Rewriter:
         rules = {
             "Sub": self.softplus,
             "MaxPool": self.subsample,
-            "DepthToSpace": self.shuffle,
+            "Reshape": self.shuffle,
             "ReduceSum": self.over_channels,
             "ReduceMean": self.over_channels,
             "MatMul": self.pool,
@@ -123,9 +123,10 @@ class _Rewriter:
         return self.add("Conv", node.input[0], identity, kernel_shape=[1, 1], strides=given["strides"])
 
     def shuffle(self, node: NodeProto) -> str | None:
-        """A head at full resolution shuffles nothing."""
-        x = node.input[0]
-        return self.add("Identity", x) if self.shapes[x] == self.shapes[node.output[0]] else None
+        """`pixel_shuffle` spells it out for ONNX Runtime, with two transposes. The NPU has DepthToSpace."""
+        if (x := self.before(node.input[0], "Transpose", "Reshape", "Transpose", "Reshape")) is None:
+            return None
+        return self.add("DepthToSpace", x, blocksize=self.shapes[node.output[0]][-1] // self.shapes[x][-1], mode="CRD")
 
     def over_channels(self, node: NodeProto) -> str | None:
         """A sum or mean over a map's channels is a convolution, and one over the groups of maps is additions."""
