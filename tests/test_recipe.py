@@ -161,6 +161,13 @@ def test_flips_suit_the_data():
     assert choose_flips([(image, kidneys) for image, _ in tissue], None) == [0]
 
 
+@pytest.mark.parametrize(("share", "upright", "turned"), [(0.72, [0, 1], [1]), (0.95, [0], [1])])
+def test_a_slight_lean_to_one_side_leaves_a_picture_its_mirror_image(share, upright, turned):
+    masks = [disc((64, 64), (31.5, 16 if index < 100 * share else 47), 8) for index in range(100)]
+    for cases, flips in (masks, upright), ([mask.T for mask in masks], turned):
+        assert choose_flips([(np.zeros((1, 64, 64), np.float32), mask) for mask in cases], None) == flips
+
+
 def test_ct_is_windowed_by_its_foreground():
     mask = disc((64, 64), (32, 32), 20)
     image = np.where(mask, np.random.default_rng(0).normal(40, 10, mask.shape), -1000)[None]

@@ -15,6 +15,7 @@ from monai_tauflow.training.sampling import representative
 
 SIDE = 8  # of a thumbnail
 ORIENTED = 0.1
+SIDED = 0.3  # across a picture: a street leans a little, by its rule of the road, and an organ by 0.5 or more
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\da-zA-Z_]+")
 
 
@@ -34,8 +35,9 @@ def choose_flips(cases: Sequence[Case], ignore: int | None) -> list[int]:
     classes = [maps for value, maps in by_value.items() if value != ignore]
     return [
         axis
-        for axis in range(dims)
-        if not (any(_lean_alike(maps, axis + 2) for maps in [pixels, *classes]) or _keep_order(classes, axis + 2))
+        for axis, limit in enumerate([ORIENTED, SIDED] if dims == 2 else [ORIENTED] * dims)
+        if not any(_lean_alike(maps, axis + 2, limit) for maps in [pixels, *classes])
+        and not _keep_order(classes, axis + 2)
     ]
 
 
@@ -66,11 +68,11 @@ def _keep_order(classes: Sequence[np.ndarray], axis: int) -> bool:
     return any(len(gap) and abs(np.sign(gap).mean()) >= 0.8 and abs(gap.mean()) > 0.1 for gap in gaps)
 
 
-def _lean_alike(thumbnails: np.ndarray, axis: int) -> bool:
+def _lean_alike(thumbnails: np.ndarray, axis: int, limit: float) -> bool:
     leans = (thumbnails - np.flip(thumbnails, axis)).reshape(len(thumbnails), -1)
     sizes = np.linalg.norm(leans, axis=1)
     leans = leans[sizes > 1e-4] / sizes[sizes > 1e-4, None]
     if len(leans) < 2:
         return False
     correlations = (leans @ leans.T)[np.triu_indices(len(leans), 1)]
-    return bool(correlations.mean() > max(ORIENTED, 3 * correlations.std() / math.sqrt(len(correlations))))
+    return bool(correlations.mean() > max(limit, 3 * correlations.std() / math.sqrt(len(correlations))))
