@@ -258,3 +258,13 @@ def test_a_run_resumes_at_its_own_spacing_after_the_rules_have_changed(dataset, 
     monkeypatch.setattr(planning, "choose_spacing", lambda *_: [2.0, 2.0])
     assert BundleTraining(dataset, tmp_path / "model", steps=4).run()["steps"] == 4
     assert read_spec(tmp_path / "model").preparation.spacing == [1.0, 1.0]
+
+
+def test_a_run_resumes_with_its_own_flips_after_the_rules_have_changed(dataset, tmp_path, disturb, monkeypatch):
+    disturb(2, interrupt)
+    monkeypatch.setattr(planning, "choose_flips", lambda *_: [0])
+    with pytest.raises(KeyboardInterrupt):
+        BundleTraining(dataset, tmp_path / "model", steps=4).run()
+    monkeypatch.setattr(planning, "choose_flips", lambda *_: [0, 1])
+    record = BundleTraining(dataset, tmp_path / "model", steps=4).run()
+    assert record["augmentation"]["flips"] == read_spec(tmp_path / "model").tiling.flips == [0]

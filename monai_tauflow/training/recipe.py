@@ -68,9 +68,12 @@ class Recipe:
         """Large 3D crops come fewer at a time, or a step would take a CPU many seconds."""
         return self.batch_size if len(crop) == 2 else max(2, min(self.batch_size, BATCH_VOXELS // math.prod(crop)))
 
+    def averages_flips(self, dims: int) -> bool:
+        """Whether prediction averages the flips seen in training: not for the paper, nor at a volume's cost."""
+        return self.preset == "fast" and dims == 2
+
     def averaged_flips(self, augmentation: Augmentation) -> list[int]:
-        """The flips that prediction averages: those seen in training, but none for the paper, or at a volume's cost."""
-        return augmentation.flips if self.preset == "fast" and len(augmentation.crop) == 2 else []
+        return augmentation.flips if self.averages_flips(len(augmentation.crop)) else []
 
     @property
     def adapts(self) -> bool:
