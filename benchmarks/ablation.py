@@ -1,4 +1,4 @@
-"""The TauFlow paper's ablations (Table 7-A, and parts of Tables 7 and 8), over five folds at equal steps.
+"""The TauFlow paper's ablations (Table 7-A, parts of Tables 7 and 8), and other cells, over five folds at equal steps.
 
     python benchmarks/ablation.py run DATASET RESULTS --steps 2000 --jobs 10 --variants components sweep
     python benchmarks/ablation.py report RESULTS
@@ -33,8 +33,11 @@ COMPONENTS: dict[str, dict[str, Any]] = {
 SIZES = {f"groups{count}": FULL | {"groups": count} for count in (3, 7, 13)}
 SIZES |= {f"width{width}": FULL | {"width": width} for width in (16, 64)}  # for `paper` alone
 UNREGULARISED = {f"{name}-no-stdp": switches | {"stdp": False} for name, switches in SIZES.items()}
-VARIANTS = COMPONENTS | SIZES | UNREGULARISED
-TABLES = {"components": COMPONENTS, "table8": SIZES, "table7": UNREGULARISED, "sweep": SIZES | UNREGULARISED}
+CELLS = {f"hidden{count}": FULL | {"hidden": count} for count in (16, 64)}
+CELLS |= {f"steps{count}": FULL | {"steps": count} for count in (1, 4)}
+SWEEP = SIZES | UNREGULARISED | CELLS
+VARIANTS = COMPONENTS | SWEEP
+TABLES = {"components": COMPONENTS, "table8": SIZES, "table7": UNREGULARISED, "cells": CELLS, "sweep": SWEEP}
 PROTOCOL = "preset", "steps", "seed", "validate_every", "network_args"
 
 Task = tuple[str, int]
