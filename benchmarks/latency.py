@@ -1,14 +1,14 @@
 """The networks' latency against nnU-Net's 2D network and UNet++: one thread, one 224² image, interleaved.
 
 Each runs in ONNX Runtime unless its row says PyTorch. The weights are random, which changes no timing.
-A further peer is an ONNX file whose one input takes (1, 3, 224, 224).
+A further peer is an ONNX file whose one input takes (1, 3, 224, 224). The others' graphs take any size, and work out
+their shapes in each call, so TauFlow has a second row with its size fixed like that peer's.
 
 Usage: python benchmarks/latency.py [--peer NAME=FILE.onnx ...]
 """
 
 import argparse
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from onnxruntime.tools.onnx_model_utils import make_input_shape_fixed
 from peer_networks import count_parameters, nnunet, unet_plus_plus
 from torch import nn
 
@@ -23,7 +24,7 @@ from monai_tauflow.bundle import build_network
 from monai_tauflow.bundle.graph import trace
 from monai_tauflow.bundle.shipped import SHIPPED
 from monai_tauflow.bundle.spec import Adaptation
-from monai_tauflow.export import write_onnx
+from monai_tauflow.export.onnx import tile_graph
 from monai_tauflow.inferers.adaptation import fit
 from monai_tauflow.inferers.onnx_engine import open_session
 from monai_tauflow.networks import SMN, TauFlow, for_inference
@@ -54,12 +55,12 @@ def print_ratios(seconds: Mapping[str, list[float]], peers: Sequence[str]) -> No
     print(f"{'':42}{'median ms':>10}", *(f"{peer:>24}" for peer in peers))
     for name, times in seconds.items():
         ratios = (np.percentile(np.divide(seconds[peer], times), [50, 25, 75]) for peer in peers)
-        cells = (f"{middle:.1f} ({low:.1f} to {high:.1f})" for middle, low, high in ratios)
+        cells = (f"{middle:.3g} ({low:.3g} to {high:.3g})" for middle, low, high in ratios)
         print(f"{name:42}{1e3 * statistics.median(times):10.2f}", *(f"{cell:>24}" for cell in cells))
 
 
-def one_pass(path: Path) -> Callable[[], object]:
-    session = open_session(path, threads=1)
+def one_pass(graph: Path | bytes) -> Callable[[], object]:
+    session = open_session(graph, threads=1)
     feed = {session.get_inputs()[0].name: np.random.default_rng(0).standard_normal((1, *SHAPE), np.float32)}
     return lambda: session.run(None, feed)
 
@@ -102,11 +103,13 @@ def main() -> None:
         "SMN fast, not adapting": for_inference(SMN(2, 3, 2)),
     }
     calls = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, network in networks.items():
-            print(f"{name}: {count_parameters(network) / 1e6:.2f}M parameters")
-            write_onnx(network, Path(scratch, "network.onnx"), SHAPE)
-            calls[name] = one_pass(Path(scratch, "network.onnx"))
+    for name, network in networks.items():
+        print(f"{name}: {count_parameters(network) / 1e6:.2f}M parameters")
+        graph = tile_graph(network, SHAPE)
+        calls[name] = one_pass(graph.SerializeToString())
+        if name == "TauFlow fast":
+            make_input_shape_fixed(graph.graph, "image", [1, *SHAPE])
+            calls[f"{name}, at a fixed size"] = one_pass(graph.SerializeToString())
     for steps in 0, 3, 5:
         calls[f"SMN fast, statistics and {steps} steps"] = adapting(Adaptation(variance=0.4, steps=steps))
     print_ratios(interleaved(calls | given | in_pytorch(), arguments.rounds), [PEER, "UNet++", *given])
