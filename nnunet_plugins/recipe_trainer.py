@@ -75,6 +75,7 @@ class RecipeTrainer(CarefulTrainer):
         self.save_every = self.num_epochs = sys.maxsize  # `end_epoch` saves
         self.plot = self.logger.plot_progress_png = ProgressPlot(self.logger.plot_progress_png)
         self.stored: dict[str, Any] | None = None
+        self.inference_allowed_mirroring_axes: tuple[int, ...] | None = None
         self.finished = False
 
     @classmethod
@@ -128,6 +129,9 @@ class RecipeTrainer(CarefulTrainer):
         pictures = has_pictures(self.plans_manager) and len(patch) == 2
         cases = load_cases(training, store, pictures)
         allowed = allowed_flips(self.labels, cases[0][1].ndim, left_right_axis(self.plans_manager))
+        if self.stored is not None:
+            averaged = self.inference_allowed_mirroring_axes or ()
+            allowed = self.recipe.resumed_flips(allowed, averaged, len(patch), cases[0][1].ndim)
         augmentation = choose_augmentation(cases, ignore, patch, self.recipe, allowed)
         self.batch_size = self.recipe.batch_size_for(augmentation.crop)
         # nnU-Net's predictor fails on an empty tuple.
@@ -150,11 +154,11 @@ class RecipeTrainer(CarefulTrainer):
         if self.finished:
             self.print_to_log_file("The training is already finished.")
             return
-        stored, self.stored = self.stored, None
         with self.holding_folder():
-            if stored is not None:
-                self.budget = resumed_budget(*stored["length"])
+            if self.stored is not None:
+                self.budget = resumed_budget(*self.stored["length"])
             self.on_train_start()
+            stored, self.stored = self.stored, None
             if stored is not None:
                 self.run.load_state_dict(stored["run"])
                 self.print_to_log_file(f"Resuming at step {self.budget.step}, {self.budget.progress:.0%} of the way.")

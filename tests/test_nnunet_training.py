@@ -31,7 +31,7 @@ from monai_tauflow.cli import main
 from monai_tauflow.data.images import write_picture
 from monai_tauflow.data.synthetic import generate, write_folder
 from monai_tauflow.errors import UserError
-from monai_tauflow.training import BundleTraining
+from monai_tauflow.training import BundleTraining, planning
 from monai_tauflow.training.batches import slices_of
 from monai_tauflow.training.planning import choose_augmentation
 from monai_tauflow.training.recipe import find_recipe
@@ -245,6 +245,19 @@ def test_a_stopped_run_resumes_to_the_same_weights(regions, monkeypatch):
     assert_same_weights(resumed, expected)
     assert resumed["logging"]["epoch_end_timestamps"][0] > expected["logging"]["epoch_end_timestamps"][-1]
     assert resumed["logging"]["train_losses"] == expected["logging"]["train_losses"]
+
+
+@pytest.mark.parametrize(("began", "averaged"), [([], None), ([0], (0,))])
+def test_a_run_resumes_with_its_own_flips_after_the_rules_have_changed(regions, monkeypatch, began, averaged):
+    def stop(run):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(planning, "choose_flips", lambda *_: began)
+        patch.setattr(Run, "step", stop)
+        train(regions, 1, fold=1)
+    monkeypatch.setattr(planning, "choose_flips", lambda *_: [0, 1])
+    assert final(train(regions, None, fold=1, continue_training=True))["inference_allowed_mirroring_axes"] == averaged
 
 
 def test_minutes_bound_training_and_validation(regions, monkeypatch):

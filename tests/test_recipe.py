@@ -168,6 +168,18 @@ def test_a_slight_lean_to_one_side_leaves_a_picture_its_mirror_image(share, upri
         assert choose_flips([(np.zeros((1, 64, 64), np.float32), mask) for mask in cases], None) == flips
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_small_class_that_keeps_to_one_side_is_not_mirrored(seed):
+    rng = np.random.default_rng(seed)
+    masks = [disc((64, 64), (rng.uniform(13, 51), rng.uniform(6, 26)), 4) for _ in range(100)]
+    assert choose_flips([(np.zeros((1, 64, 64), np.float32), mask) for mask in masks], None) == [0]
+
+
+def test_a_resumed_run_on_slices_keeps_the_flips_of_their_plane():
+    assert find_recipe("tauflow", "fast").resumed_flips([0, 1, 2], [0], dims=2, case_dims=3) == [1]
+    assert find_recipe("tauflow", "fast").resumed_flips([0, 1], [], dims=3, case_dims=3) == [0, 1]
+
+
 def test_ct_is_windowed_by_its_foreground():
     mask = disc((64, 64), (32, 32), 20)
     image = np.where(mask, np.random.default_rng(0).normal(40, 10, mask.shape), -1000)[None]

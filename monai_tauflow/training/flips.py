@@ -15,7 +15,7 @@ from monai_tauflow.training.sampling import representative
 
 SIDE = 8  # of a thumbnail
 ORIENTED = 0.1
-SIDED = 0.3  # across a picture: a street leans a little, by its rule of the road, and an organ by 0.5 or more
+SLIGHT = 0.3  # across a picture, if no class keeps to one side: a street leans a little, by its rule of the road
 WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\da-zA-Z_]+")
 
 
@@ -33,9 +33,12 @@ def choose_flips(cases: Sequence[Case], ignore: int | None) -> list[int]:
         for value, box, share in label_shares(mask, [antialiasing(length, SIDE) for length in mask.shape]):
             by_value[value][row, 0][box] = share
     classes = [maps for value, maps in by_value.items() if value != ignore]
+    limits = [ORIENTED] * dims
+    if dims == 2 and not any(_one_way(_centres(maps, 3) - 0.5) for maps in classes):
+        limits[1] = SLIGHT
     return [
         axis
-        for axis, limit in enumerate([ORIENTED, SIDED] if dims == 2 else [ORIENTED] * dims)
+        for axis, limit in enumerate(limits)
         if not any(_lean_alike(maps, axis + 2, limit) for maps in [pixels, *classes])
         and not _keep_order(classes, axis + 2)
     ]
@@ -59,13 +62,21 @@ def allowed_flips(labels: Labels, dims: int, left_right: int | None) -> list[int
 
 
 def _keep_order(classes: Sequence[np.ndarray], axis: int) -> bool:
-    centres = []
-    for maps in classes:
-        profiles = np.moveaxis(maps, axis, 1).reshape(len(maps), maps.shape[axis], -1).sum(2)
-        mass = profiles.sum(1)
-        centres.append(profiles @ np.linspace(0, 1, profiles.shape[1]) / np.where(mass > 0, mass, np.nan))
-    gaps = (gap[~np.isnan(gap)] for gap in (first - second for first, second in combinations(centres, 2)))
-    return any(len(gap) and abs(np.sign(gap).mean()) >= 0.8 and abs(gap.mean()) > 0.1 for gap in gaps)
+    centres = [_centres(maps, axis) for maps in classes]
+    return any(_one_way(first - second) for first, second in combinations(centres, 2))
+
+
+def _centres(maps: np.ndarray, axis: int) -> np.ndarray:
+    """Where a class lies in each case, from 0 to 1. NaN where it is absent."""
+    profiles = np.moveaxis(maps, axis, 1).reshape(len(maps), maps.shape[axis], -1).sum(2)
+    mass = profiles.sum(1)
+    return profiles @ np.linspace(0, 1, profiles.shape[1]) / np.where(mass > 0, mass, np.nan)
+
+
+def _one_way(gaps: np.ndarray) -> bool:
+    """Whether nine in ten have one sign, and their mean is not small."""
+    gaps = gaps[~np.isnan(gaps)]
+    return bool(len(gaps) and abs(np.sign(gaps).mean()) >= 0.8 and abs(gaps.mean()) > 0.1)
 
 
 def _lean_alike(thumbnails: np.ndarray, axis: int, limit: float) -> bool:

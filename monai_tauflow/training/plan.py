@@ -53,7 +53,7 @@ class Plan:
         store: Store,
         resumed: ModelSpec | None = None,
     ) -> "Plan":
-        """A `resumed` run keeps its working spacing and gains no flip, whatever today's rules would choose."""
+        """A `resumed` run keeps its working spacing and averages no new flip, whatever today's rules would choose."""
         recipe, network_args, base = design.recipe, design.network_args, design.base
         labels, dims, raw = dataset.labels, network_args["spatial_dims"], dict[str, RawCase]()
 
@@ -86,8 +86,8 @@ class Plan:
         patch = preparation.size or planning.choose_patch([mask.shape[-dims:] for _, mask in cases])
         patch = base.tiling.patch if base else patch
         allowed = allowed_flips(labels, cases[0][1].ndim, preparation.axes.index(2) if dataset.volumetric else 1)
-        if resumed and recipe.averages_flips(dims):
-            allowed = [axis + cases[0][1].ndim - dims for axis in resumed.tiling.flips]
+        if resumed:
+            allowed = recipe.resumed_flips(allowed, resumed.tiling.flips, dims, cases[0][1].ndim)
         augmentation = planning.choose_augmentation(cases, labels.ignore, patch, recipe, allowed)
         flips = recipe.averaged_flips(augmentation)
         tiling = Tiling(patch, planning.choose_overlap(patch), flips=flips, carry=recipe.run_length > 1)

@@ -75,6 +75,10 @@ class Recipe:
     def averaged_flips(self, augmentation: Augmentation) -> list[int]:
         return augmentation.flips if self.averages_flips(len(augmentation.crop)) else []
 
+    def resumed_flips(self, allowed: list[int], averaged: Sequence[int], dims: int, case_dims: int) -> list[int]:
+        """The `allowed` axes of a case in a resumed run, which must not come to average a flip that it hardly saw."""
+        return [axis for axis in allowed if axis + dims - case_dims in averaged or not self.averages_flips(dims)]
+
     @property
     def adapts(self) -> bool:
         """Whether prediction adapts unasked."""
