@@ -4,4 +4,4 @@ import os
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime, which MONAI may import, otherwise reports usage
 
-__version__ = "0.3.0"
+__version__ = "0.3.1"
